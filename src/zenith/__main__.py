@@ -1,0 +1,3 @@
+from zenith.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""Other programs' model files, in and out."""

@@ -1,0 +1,1 @@
+"""Running a model without training it: generation and held-out loss."""

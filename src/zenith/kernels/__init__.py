@@ -1,0 +1,1 @@
+"""The arithmetic: a plain version of each operation beside its fast one."""

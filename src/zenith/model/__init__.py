@@ -1,0 +1,1 @@
+"""One configurable decoder, its parts, and adapters."""

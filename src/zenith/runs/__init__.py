@@ -1,0 +1,1 @@
+"""The run folder, which is all the state that a run has."""

@@ -1,0 +1,1 @@
+"""What a run is asked to be: settings, recipes and model shapes."""

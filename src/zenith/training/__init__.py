@@ -1,0 +1,1 @@
+"""The loop, the optimiser, checkpoints and the verdict."""
