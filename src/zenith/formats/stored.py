@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from gguf import GGUFValue
 from torch import Tensor
 
 from zenith.kernels.quantized import Weight
@@ -69,3 +70,4 @@ class StoredModel:
     fingerprint: Callable[[], str]  # of the base weights' content
     revision: str | None = None  # the commit, for a model on the hub
     adapter: Adapter | None = None
+    gguf_metadata: Mapping[str, GGUFValue] = field(default_factory=dict)  # where the base is a GGUF
