@@ -1,13 +1,44 @@
 """The settings that decide what a run trains on."""
 
-from pydantic import Field
+import json
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
 
 from zenith.spec.settings import Locations, Settings
+
+ROLES = ("system", "user", "assistant", "tool")
+
+
+def _role_pairs(value: Any) -> Any:
+    """A mapping, its JSON or `name=role` words, as sorted `name=role` strings."""
+    words = [value] if isinstance(value, str) else value
+    if isinstance(words, list | tuple) and all(isinstance(word, str) for word in words):
+        text = ",".join(words).strip()
+        if text.startswith("{"):
+            value = json.loads(text)
+        else:
+            pair = r"\s*([^=:,]+)[=:]\s*(\w+)[\s,]*"
+            if not re.fullmatch(f"(?:{pair})*+", text):
+                raise ValueError("write it as name=role, such as caller=user")
+            value = dict(re.findall(pair, text))
+    if not isinstance(value, Mapping):
+        return value
+    for role in value.values():
+        if str(role).lower() not in ROLES:
+            raise ValueError(f"{role} is not one of {', '.join(ROLES)}")
+    return sorted(f"{str(name).strip().lower()}={role.lower()}" for name, role in value.items())
+
+
+Column = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+"""A column's name, or its number from 1."""
 
 
 class DataSettings(Settings):
     train_data: Locations = ()
-    """What to train on: one or more files of chats or of text."""
+    """What to train on: files, folders, globs or data sets on the hub, of chats or of text."""
     eval_data: Locations = ()
     """Held-out data. Default: a share of train_data."""
     test_data: Locations = ()
@@ -20,3 +51,23 @@ class DataSettings(Settings):
     """A system message for the chats that have none."""
     chat_template: str | None = None
     """A Jinja file, a template, or `chatml`. Default: the model's own, else ChatML."""
+    prompt_field: Column | None = None
+    """The column that holds the prompt. Default: recognised by its name."""
+    response_field: Column | None = None
+    """The column that holds the reply. Default: recognised by its name."""
+    text_field: Column | None = None
+    """A column to train on as plain text. Default: `text`, where the rows are not chats."""
+    conversation_field: Column | None = None
+    """The column that names each row's conversation, where a row is a message; or that holds the messages."""
+    role_map: Annotated[tuple[str, ...], BeforeValidator(_role_pairs)] = ()
+    """Speakers that Zenith does not know, such as caller=user Dana=assistant."""
+    skip_bad_rows: bool = False
+    """Drop and count the rows that cannot be read, instead of stopping at the first."""
+    streaming: bool = False
+    """Read train_data while training, without a first pass. Needs max_steps."""
+    use_quality_filter: bool = False
+    """Drop training rows that score under min_quality_score, and exact and near duplicates."""
+    min_quality_score: float | None = Field(None, ge=0, le=1)
+    """The lowest score that the quality filter keeps. Default: 0.6."""
+    use_curriculum: bool = False
+    """Go through each epoch from easy samples to hard ones, in four stages."""

@@ -1,0 +1,214 @@
+"""The corpus of a run: its settings turned into samples for each step, and samples to measure on."""
+
+import io
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from zenith.corpus.cache import Prepared
+from zenith.corpus.examples import ExampleReader
+from zenith.corpus.order import choose_held_out, held_out_count, shuffled, steps_over
+from zenith.corpus.pipeline import Pipeline
+from zenith.corpus.reading.sources import find_sources
+from zenith.corpus.samples import Samples
+from zenith.corpus.streaming import Stream
+from zenith.corpus.vocabulary import Vocabulary
+from zenith.runs.atomic import whole_file
+from zenith.spec.data_settings import DataSettings
+from zenith.spec.errors import InputError
+from zenith.spec.sample import Sample
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+log = logging.getLogger(__name__)
+
+CHAT_LENGTH, TEXT_LENGTH = 2048, 512
+_NONE = Samples.join([])
+
+
+@dataclass(frozen=True)
+class Corpus:
+    tokenizer: "PreTrainedTokenizerBase"  # as the trained model must be saved and served
+    stop_ids: tuple[int, ...]  # the trained one first
+    marker_ids: tuple[int, ...]  # the added tokens that stand in the chats
+    new_template: bool  # the template is not the model's own
+    has_chats: bool
+    max_seq_length: int
+    train: Samples | Stream
+    held_out: Samples  # in a seeded order, so that any prefix is representative
+    test: Samples
+    fingerprints: dict[str, str]  # of content
+    seed: int
+    curriculum: bool
+    pipelines: Mapping[str, Pipeline]  # by setting
+    prepared: Mapping[str, Prepared]  # by setting, before any split; without train_data when it streams
+
+    @property
+    def size(self) -> int | None:
+        """Training samples in an epoch; unknown when streaming."""
+        return len(self.train) if isinstance(self.train, Samples) else None
+
+    @property
+    def tokens(self) -> int | None:
+        return self.train.token_count if isinstance(self.train, Samples) else None
+
+    @property
+    def longest(self) -> int:
+        if isinstance(self.train, Stream):
+            return self.max_seq_length
+        return max(int(part.samples.entries["length"].max()) for part in self.prepared.values())
+
+    def steps(self, size: int, start: int = 0) -> Iterator[list[Sample]]:
+        """The samples of step `start + 1` and of each one after, for ever. An epoch's last may be short."""
+        if isinstance(self.train, Stream):
+            return self.train.steps(size, start)
+        return steps_over(self.train, size, start, self.seed, self.curriculum)
+
+    def in_file_order(self) -> Iterator[Sample]:
+        """The samples of train_data, before any are held out."""
+        if isinstance(self.train, Stream):
+            return chain.from_iterable(self.train.blocks())
+        return iter(self.prepared["train_data"].samples)
+
+    def leaked(self) -> Samples:
+        """The training samples whose rows also stand in eval_data or test_data."""
+        given = [part.samples for setting, part in self.prepared.items() if setting != "train_data"]
+        if isinstance(self.train, Stream) or not given:
+            return _NONE
+        keys = np.concatenate([samples.own_example_keys() for samples in given])
+        return self.train.take(self.train.spanning(np.isin(self.train.example_keys, keys)))
+
+    def write_dropped(self, folder: Path) -> None:
+        """Writes dropped.jsonl, if any row was dropped. A stream adds to it as it is read."""
+        lines = self._dropped_lines()
+        if first := next(lines, None):
+            with whole_file(folder / "dropped.jsonl") as scratch, scratch.open("wb") as file:
+                file.writelines(line.encode(errors="backslashreplace") for line in chain([first], lines))
+
+    def _dropped_lines(self) -> Iterator[str]:
+        if isinstance(self.train, Stream):
+            yield from map(self.pipelines["train_data"].dropped_line, self.train.dropped)
+        for setting, part in self.prepared.items():
+            yield from map(
+                self.pipelines[setting].dropped_line, map(json.loads, io.BytesIO(part.dropped.data))
+            )
+
+
+def load_corpus(
+    settings: DataSettings, tokenizer: "PreTrainedTokenizerBase", *, seed: int, context_length: int | None
+) -> Corpus:
+    """Reads, checks and tokenises the data, or finds that done in the cache, and splits it."""
+    readers = _open_readers(settings)
+    has_chats = any(reader.has_chats for group in readers.values() for reader in group)
+    _notice_idle_settings(settings, readers, has_chats)
+    vocabulary = Vocabulary.prepare(tokenizer, settings.chat_template, has_chats)
+    length = _max_seq_length(settings.max_seq_length, has_chats, context_length)
+    pipelines = {name: Pipeline(name, group, settings, vocabulary, length) for name, group in readers.items()}
+    streamed = {"train_data"} if settings.streaming else set()
+    fingerprints = {name: each.fingerprint(sampled=name in streamed) for name, each in pipelines.items()}
+    fingerprints |= vocabulary.fingerprints()
+    prepared = {name: each.prepare(fingerprints) for name, each in pipelines.items() if name not in streamed}
+
+    fraction = 0 if settings.eval_data else settings.eval_fraction
+    train: Samples | Stream
+    if settings.streaming:
+        train = Stream(pipelines["train_data"], seed, fraction)
+        held_out, marker_ids = train.held_out, train.marker_ids
+    else:
+        train, held_out = _split(prepared["train_data"].samples, fraction, seed)
+        marker_ids = prepared["train_data"].tally.marker_ids
+    if settings.eval_data:
+        held_out = prepared["eval_data"].samples
+
+    corpus = Corpus(
+        tokenizer=vocabulary.tokenizer,
+        stop_ids=vocabulary.stop_ids,
+        marker_ids=tuple(sorted(marker_ids)),
+        new_template=vocabulary.new_template,
+        has_chats=has_chats,
+        max_seq_length=length,
+        train=train,
+        held_out=held_out.take(shuffled(len(held_out), seed)),
+        test=prepared["test_data"].samples if settings.test_data else _NONE,
+        fingerprints=fingerprints,
+        seed=seed,
+        curriculum=settings.use_curriculum,
+        pipelines=pipelines,
+        prepared=prepared,
+    )
+    if leaked := corpus.leaked():
+        log.warning(
+            f"{len(leaked):,} training samples also stand in the held-out data, "
+            "so its loss will look better than it is. Remove them from one side."
+        )
+    return corpus
+
+
+def _open_readers(settings: DataSettings) -> dict[str, list[ExampleReader]]:
+    if not settings.train_data:
+        raise InputError(
+            "There is nothing to train on. Pass --train_data with a file, a folder or a data set."
+        )
+    if (settings.prompt_field or settings.response_field) and (
+        settings.text_field or settings.conversation_field
+    ):
+        other = "text_field" if settings.text_field else "conversation_field"
+        raise InputError(
+            f"{other} cannot be used with prompt_field or response_field. Pass one or the other."
+        )
+    readers = {}
+    for setting in ("train_data", "eval_data", "test_data"):
+        streaming = settings.streaming and setting == "train_data"
+        if sources := find_sources(getattr(settings, setting), setting, streaming=streaming):
+            readers[setting] = [ExampleReader(source, settings, at) for at, source in enumerate(sources)]
+    return readers
+
+
+def _notice_idle_settings(
+    settings: DataSettings, readers: Mapping[str, list[ExampleReader]], has_chats: bool
+) -> None:
+    has_columns = any(reader.shape for group in readers.values() for reader in group)
+    idle = {
+        "eval_fraction": settings.eval_data and "eval_data is the held-out data",
+        "min_quality_score": not settings.use_quality_filter and "use_quality_filter is off",
+        **dict.fromkeys(("system_prompt", "role_map"), not has_chats and "the data has no chats"),
+        **dict.fromkeys(
+            ("prompt_field", "response_field", "text_field", "conversation_field"),
+            not has_columns and "text files have no columns",
+        ),
+    }
+    for name, reason in idle.items():
+        if reason and getattr(settings, name) not in (None, ()):
+            log.warning(f"{name} has no effect: {reason}.")
+
+
+def _max_seq_length(asked: int | None, has_chats: bool, context_length: int | None) -> int:
+    if asked is None:
+        usual = CHAT_LENGTH if has_chats else TEXT_LENGTH
+        return min(usual, context_length or usual)
+    if context_length and asked > context_length:
+        log.warning(
+            f"max_seq_length {asked:,} is more than the model's context, so {context_length:,} is used."
+        )
+        return context_length
+    return asked
+
+
+def _split(samples: Samples, fraction: float | None, seed: int) -> tuple[Samples, Samples]:
+    wanted = held_out_count(len(samples), fraction)
+    is_held = choose_held_out(samples, wanted, seed)
+    if 2 * is_held.sum() < wanted:
+        log.warning(
+            f"Only {is_held.sum()} samples are held out, since the others have duplicates in training. "
+            "Pass --use_quality_filter to remove duplicates, or --eval_data."
+        )
+    elif fraction and not wanted:
+        log.warning(f"eval_fraction has no effect: {len(samples)} samples are too few to hold any out.")
+    return samples.take(~is_held), samples.take(is_held)

@@ -1,0 +1,1 @@
+"""From locations to rows: whatever the container and however it was saved."""

@@ -1,0 +1,80 @@
+"""Parquet and Arrow, read back into the rows that they were made from."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from zenith.corpus.reading.decoding import open_bytes
+from zenith.corpus.reading.rows import MAX_ROW_CHARACTERS, Row, too_large
+
+BATCH_ROWS = 256
+
+
+def read_parquet(path: Path) -> Iterator[Row]:
+    from pyarrow.parquet import ParquetFile
+
+    with _seekable(path, b"PAR1") as file:
+        yield from batch_rows(ParquetFile(file, buffer_size=2**20, pre_buffer=False).iter_batches(BATCH_ROWS))
+
+
+def read_arrow_file(path: Path) -> Iterator[Row]:
+    with _seekable(path, b"ARRO") as file:
+        reader = pa.ipc.open_file(file)
+        yield from batch_rows(map(reader.get_batch, range(reader.num_record_batches)))
+
+
+def read_arrow_stream(path: Path) -> Iterator[Row]:
+    with open_bytes(path) as file:
+        yield from batch_rows(pa.ipc.open_stream(file))
+
+
+def batch_rows(batches: Iterable[pa.RecordBatch | pa.Table]) -> Iterator[Row]:
+    number = 0
+    for batch in batches:
+        for start in range(0, batch.num_rows, BATCH_ROWS):
+            part = batch.slice(start, BATCH_ROWS)
+            may_be_large = part.nbytes > MAX_ROW_CHARACTERS
+            for cells in zip(*map(_values, part.columns), strict=True):
+                number += 1
+                fields = dict(zip(part.column_names, cells, strict=True))
+                is_large = may_be_large and _characters(fields) > MAX_ROW_CHARACTERS
+                yield Row(f"row {number}", too_large() if is_large else fields)
+
+
+def _seekable(path: Path, magic: bytes) -> pa.NativeFile:
+    with path.open("rb") as file:
+        if file.read(4) == magic:
+            return pa.OSFile(str(path))
+    with open_bytes(path) as packed:
+        return pa.BufferReader(packed.read())
+
+
+def _values(column: pa.Array | pa.ChunkedArray) -> list[Any]:
+    try:
+        values = column.to_pylist(maps_as_pydicts="lossy")
+    except (ValueError, OverflowError, pa.ArrowException):
+        return [_value_or_none(cell) for cell in column]
+    return [_without_nulls(value) for value in values] if pa.types.is_nested(column.type) else list(values)
+
+
+def _value_or_none(cell: pa.Scalar) -> Any:
+    """A cell that Python cannot hold, such as a date in year 20000, matters only if its column is used."""
+    try:
+        return _without_nulls(cell.as_py())
+    except (ValueError, OverflowError, pa.ArrowException):
+        return None
+
+
+def _without_nulls(value: Any) -> Any:
+    """A struct has the keys of every row in its column: those of the other rows are null."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 0

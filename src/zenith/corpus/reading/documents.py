@@ -1,0 +1,52 @@
+"""Plain text as documents, and long documents as passages that can be tokenised side by side."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+SEPARATOR = "<|endoftext|>"
+PASSAGE = 8192  # characters
+# Tokenizers split before the space between two words, so a cut there changes no token.
+_LAST_SEAMS = (re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\S\n(?=\S)", re.DOTALL))
+
+
+@dataclass(frozen=True, slots=True)
+class Passage:
+    text: str
+    opens: bool  # it is the start of its document
+    closes: bool  # it is the end
+
+
+def split_passages(chunks: Iterable[str]) -> Iterator[tuple[int, Passage]]:
+    """Each passage with its first line's number. Line ends around a document are not part of it."""
+    rest, line, opens = "", 1, True
+
+    def cut(text: str, closes: bool) -> Iterator[tuple[int, Passage]]:
+        nonlocal rest, line, opens
+        start = len(text) - len(text.lstrip("\n")) if opens else 0
+        stop = len(text.rstrip("\n"))
+        line += start
+        while stop - start > PASSAGE + len(SEPARATOR):
+            end = _seam(text, start)
+            yield line, Passage(text[start:end], opens, closes=False)
+            line += text.count("\n", start, end)
+            start, opens = end, False
+        rest = text[start:]
+        if closes:
+            if rest.strip() or not opens:
+                yield line, Passage(text[start:stop], opens, closes=True)
+            rest, line, opens = "", line + rest.count("\n"), True
+
+    for chunk in chunks:
+        *ended, unfinished = (rest + chunk).split(SEPARATOR)
+        for document in ended:
+            yield from cut(document, closes=True)
+        yield from cut(unfinished, closes=False)
+    yield from cut(rest, closes=True)
+
+
+def _seam(text: str, start: int) -> int:
+    for pattern in _LAST_SEAMS:
+        if found := pattern.match(text, start + PASSAGE // 2, start + PASSAGE):
+            return found.end()
+    return start + PASSAGE

@@ -1,0 +1,118 @@
+"""Training without a first pass: the data is read, tokenised and shuffled a block at a time.
+
+Blocks depend on the data alone, so a resumed run finds its place by going through them again.
+"""
+
+import logging
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zenith.corpus.conversation import Conversation
+from zenith.corpus.examples import Example
+from zenith.corpus.order import choose_held_out, epoch_order, held_out_count, scramble
+from zenith.corpus.pipeline import Pipeline
+from zenith.corpus.reading.documents import Passage
+from zenith.corpus.samples import Samples
+from zenith.corpus.tally import Tally
+from zenith.spec.errors import InputError
+from zenith.spec.sample import Sample
+
+log = logging.getLogger(__name__)
+
+FIRST_BLOCK = 1024  # examples: small, so that training starts at once; each next block is twice the last
+LARGEST_BLOCK = 16384
+_BLOCK_CHARACTERS = 2**24
+_DROPS_KEPT = 10_000
+
+
+class Stream:
+    def __init__(self, pipeline: Pipeline, seed: int, eval_fraction: float | None) -> None:
+        self._pipeline = pipeline
+        self._seed = seed
+        self._fraction = eval_fraction
+        self._blocks_reported = 0
+        self.dropped: list[dict[str, Any]] = []
+        self.marker_ids: set[int] = set()
+        first = next((block for block in self.blocks() if block), None)
+        if first is None:
+            tally = Tally()
+            list(pipeline.encode(pipeline.examples(), tally))
+            raise pipeline.nothing_left(tally)
+        self.first_size = len(first)
+        wanted = held_out_count(len(first), eval_fraction)
+        self.held_out = first.take(choose_held_out(first, wanted, seed))
+        self._held_examples = self.held_out.own_example_keys()
+
+    def blocks(self) -> Iterator[Samples]:
+        """One pass, in file order, with the held-out samples still in."""
+        examples = self._pipeline.examples()
+        for number in count():
+            block = _take(examples, min(FIRST_BLOCK << min(number, 20), LARGEST_BLOCK))
+            if not block:
+                return
+            is_new = number == self._blocks_reported
+            tally = Tally(record=self._keep_drop) if is_new else Tally()
+            samples = Samples.join(list(self._pipeline.encode(block, tally)))
+            if is_new:
+                self._blocks_reported += 1
+                self.marker_ids |= tally.marker_ids
+                self._pipeline.report(tally)
+            yield samples
+
+    def steps(self, size: int, start: int) -> Iterator[list[Sample]]:
+        if start:
+            log.info(f"Reading the stream again up to step {start:,}.")
+        for number, step in enumerate(self._all_steps(size)):
+            if number >= start:
+                yield [block[at] for block, at in step]
+
+    def _all_steps(self, size: int) -> Iterator[list[tuple[Samples, int]]]:
+        curriculum = self._pipeline.settings.use_curriculum
+        for epoch in count():
+            step: list[tuple[Samples, int]] = []
+            seen = 0
+            for number, block in enumerate(self.blocks()):
+                trained = block.take(~self._is_held_out(block, is_first=seen == 0))
+                seen += len(block)
+                for at in epoch_order(trained, curriculum, self._seed, epoch, number).tolist():
+                    step.append((trained, at))
+                    if len(step) == size:
+                        yield step
+                        step = []
+            if step:
+                yield step
+            if not seen:
+                raise InputError(
+                    "train_data has lost its rows while it was read. Put them back and run again."
+                )
+
+    def _is_held_out(self, block: Samples, is_first: bool) -> NDArray[np.bool_]:
+        keys = block.entries["key"]
+        is_held = np.isin(keys, self.held_out.entries["key"])
+        if is_first:
+            return is_held
+        if self._fraction:
+            is_held |= scramble(keys, self._seed) / 2.0**64 < self._fraction
+        return is_held | block.spanning(np.isin(block.example_keys, self._held_examples))
+
+    def _keep_drop(self, entry: dict[str, Any]) -> None:
+        if len(self.dropped) < _DROPS_KEPT:
+            self.dropped.append(entry)
+
+
+def _take(examples: Iterator[Example], most: int) -> list[Example]:
+    block = []
+    characters = 0
+    for example in examples:
+        block.append(example)
+        if isinstance(content := example.content, Passage):
+            characters += len(content.text)
+        elif isinstance(content, Conversation):
+            characters += sum(len(message.content) + len(message.reasoning) for message in content.messages)
+        if len(block) == most or characters > _BLOCK_CHARACTERS:
+            break
+    return block

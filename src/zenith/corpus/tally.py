@@ -1,0 +1,77 @@
+"""The account of a pass over the data: what was read, changed and dropped, and why."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from zenith.corpus.examples import Example
+from zenith.corpus.reading.documents import Passage
+from zenith.corpus.reading.rows import BadRow
+
+_EXCERPT = 4000  # characters of a dropped row that are written out
+CUTS = ("cut_at_turn", "cut_in_reply")
+_NOTICES = {
+    "cut_at_turn": "{chats} over max_seq_length {limit}, cut at the end of a turn.",
+    "cut_in_reply": "{chats} cut inside the first reply, without its end marker. "
+    "Raise --max_seq_length from {limit}.",
+    "tools_as_text": "the chat template cannot show tools, so in {chats} they are written into the "
+    "messages, in <tools>, <tool_call> and <tool_response> tags. Serve the model with the same text.",
+    "system_in_prompt": "the chat template has no system role, so in {chats} it opens the first prompt.",
+    "greeting_left_out": "the chat template wants the user to speak first, "
+    "so {chats} lost the opening greeting.",
+    "thinking_switched_on": "{chats} with reasoning use the template's thinking mode. "
+    "Serve with enable_thinking.",
+    "marker_in_text": "{chats} with the end marker typed inside a reply, where the model will learn to stop.",
+}
+
+
+@dataclass
+class Tally:
+    rows: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    changed: Counter[str] = field(default_factory=Counter)
+    first_drop: dict[str, Any] | None = None
+    marker_ids: set[int] = field(default_factory=set)  # the added tokens that stand in chats
+    record: Callable[[dict[str, Any]], object] = lambda entry: None  # is given each dropped row
+
+    def drop(self, example: Example, reason: str, detail: str) -> None:
+        entry = {"file": example.source, "place": example.row.place, "reason": reason, "detail": detail}
+        self.dropped[reason] += 1
+        self.first_drop = self.first_drop or entry
+        self.record(entry | {"row": _excerpt(example.row.value)})
+
+    def as_json(self) -> dict[str, Any]:
+        counts = {"rows": self.rows, "dropped": self.dropped, "changed": self.changed}
+        return counts | {"first_drop": self.first_drop, "marker_ids": sorted(self.marker_ids)}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Tally":
+        dropped, changed = Counter(stored["dropped"]), Counter(stored["changed"])
+        return cls(stored["rows"], dropped, changed, stored["first_drop"], set(stored["marker_ids"]))
+
+    def drop_summary(self, names: Sequence[str]) -> str:
+        if not (first := self.first_drop):
+            return ""
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.dropped.most_common())
+        return (
+            f"dropped {self.dropped.total():,} of {self.rows:,} rows ({reasons}). "
+            f"The first is {names[first['file']]} {first['place']}: {first['detail']}."
+        )
+
+    def notices(self, names: Sequence[str], max_seq_length: int) -> Iterator[str]:
+        if self.dropped:
+            yield self.drop_summary(names)
+        for change, count in self.changed.items():
+            chats = f"{count:,} chat{'s' * (count != 1)}"
+            yield _NOTICES[change].format(chats=chats, limit=max_seq_length)
+
+
+def _excerpt(value: Any) -> Any:
+    if isinstance(value, BadRow):
+        return None
+    if isinstance(value, Passage):
+        return value.text[:_EXCERPT]
+    text = json.dumps(value, default=str)
+    return json.loads(text, parse_constant=lambda _: None) if len(text) <= _EXCERPT else text[:_EXCERPT]

@@ -1,0 +1,82 @@
+"""A chat template: which one a run uses, and rendering it as a server would."""
+
+import datetime
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from zenith.corpus.reading.rows import BadRow
+from zenith.spec.errors import InputError, first_line
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+# A template that prints today's date would give other tokens tomorrow, and a resume would not be exact.
+TRAINING_DATE = datetime.datetime(2025, 1, 1)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+
+
+class Template:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", *, fixed_date: bool) -> None:
+        own = tokenizer.chat_template
+        sources = own if isinstance(own, Mapping) else {"default": own}
+        if fixed_date:
+            sources = {name: _TODAY.sub(_training_date, source) for name, source in sources.items()}
+        self._plain = sources.get("default") or next(iter(sources.values()))
+        self._with_tools = sources.get("tool_use", self._plain)
+        self._special_tokens = dict(tokenizer.special_tokens_map)
+        from transformers.utils.chat_template_utils import render_jinja_template  # in Jinja's sandbox
+
+        self._render = render_jinja_template
+
+    def render(
+        self, messages: list[dict[str, Any]], tools: Any = None, *, prompt: bool = False, **switches: Any
+    ) -> str:
+        """With `prompt`, the text ends with the marker after which the model writes."""
+        try:
+            texts, _ = self._render(
+                [messages],
+                tools=tools,
+                chat_template=self._with_tools if tools else self._plain,
+                add_generation_prompt=prompt,
+                **self._special_tokens,
+                **switches,
+            )
+        except Exception as error:  # a template is a program, and can fail as any does
+            raise BadRow(f"the chat template refuses it ({first_line(error)})") from None
+        return str(texts[0])
+
+    def attempt(self, messages: list[dict[str, Any]], tools: Any = None, **options: Any) -> str:
+        """The same, but empty where the template refuses."""
+        try:
+            return self.render(messages, tools, **options)
+        except BadRow:
+            return ""
+
+
+def read_template(setting: str, adds_bos: bool) -> str:
+    """The template that `chat_template` stands for: `chatml`, a template itself, or a file."""
+    if setting.lower() == "chatml":
+        return "{{ bos_token }}" + CHATML if adds_bos else CHATML
+    if "{{" in setting or "{%" in setting:
+        return setting
+    try:
+        text = Path(setting).expanduser().read_text(encoding="utf-8-sig")
+        return str(json.loads(text)["chat_template"]) if setting.endswith(".json") else text
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"chat_template {setting} cannot be read ({first_line(error)}). "
+            "Give a Jinja file, a template, or chatml."
+        ) from None
+
+
+def _training_date(call: re.Match[str]) -> str:
+    return json.dumps(TRAINING_DATE.strftime(call[2]))
