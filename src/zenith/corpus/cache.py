@@ -97,7 +97,7 @@ def _open(folder: Path) -> Prepared | None:
         manifest = json.loads((folder / "manifest.json").read_text())
         if manifest["sizes"] != _sizes(folder):
             return None
-        dtypes = (np.int32, ENTRY, np.uint64, np.uint8)
+        dtypes: tuple[DTypeLike, ...] = (np.int32, ENTRY, np.uint64, np.uint8)
         tokens, entries, keys, dropped = (
             _map(folder / name, kind) for name, kind in zip(_FILES, dtypes, strict=True)
         )

@@ -4,13 +4,14 @@ Each reply follows the very prompt that asks for it, so targets are whole pieces
 has to be found by searching a finished rendering.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from zenith.corpus.conversation import Conversation, Message
 from zenith.corpus.reading.rows import BadRow
-from zenith.corpus.reply_layout import REPLY, USER, ReplyLayout
+from zenith.corpus.reply_layout import REPLY, USER, ReplyLayout, continues
 from zenith.corpus.template import Template
 from zenith.corpus.tool_format import ToolFormat
 from zenith.spec.errors import InputError
@@ -63,10 +64,11 @@ class ChatFormat:
             else:
                 prompt = self._bridge(chat, entries[:at], previous, switches)
             _check_shown(chat.messages[(previous or -1) + 1 : at], prompt)
+            layout = self.layout.after(prompt)
             if message.calls:
-                yield prompt, self._calls(message, chat.tools, switches)
+                yield prompt, self._calls(message, chat.tools, layout, switches)
             else:
-                yield prompt, self.layout.write(message, is_last=at == len(entries) - 1)
+                yield prompt, layout.write(message, is_last=at == len(entries) - 1)
             previous = at
 
     def _bridge(
@@ -88,27 +90,22 @@ class ChatFormat:
         ending = self._through_end(self._template.render([USER, stand_in], chat.tools).partition(REPLY)[2])
         return after.removeprefix(_shared_start(ending, after))
 
-    def _calls(self, reply: Message, tools: Any, switches: dict[str, Any]) -> str:
-        layout = self.layout
+    def _calls(self, reply: Message, tools: Any, layout: ReplyLayout, switches: dict[str, Any]) -> str:
+        """The template's own rendering if it shows all of the reply; else its calls, after the rest."""
         prompt = self._template.render([USER], tools, prompt=True, **switches)
         entry = self._tools.entry(reply) | ({"reasoning_content": reply.reasoning} if reply.reasoning else {})
-        whole = self._template.render([USER, entry], tools, **switches)
-        shared = _shared_start(prompt, whole)
-        if shared != prompt:  # the prompt ends in a think tag that the rendered turn lacks
-            shared = (
-                prompt[: prompt.rfind("<", 0, len(shared) + 1)]
-                if "<" in prompt[-1:] + shared[-1:]
-                else shared
-            )
-        text = self._through_end(whole.removeprefix(shared))
-        if any(call.name not in text for call in reply.calls):
+        whole = self._template.attempt([USER, entry], tools, **switches)
+        parts = [reply.reasoning, reply.content.strip(), *(call.name for call in reply.calls)]
+        text = self._through_end(whole.removeprefix(prompt))
+        if layout is self.layout and continues(prompt, whole) and all(part in text for part in parts):
+            return text
+        bare = self._template.render([USER, self._tools.entry(replace(reply, content=""))], tools, **switches)
+        calls = self._through_end(bare.removeprefix(_shared_start(prompt, bare)))
+        if any(call.name not in calls for call in reply.calls):
             raise BadRow("the chat template leaves out some of its tool calls", "Make one call a turn")
-        if reply.content.strip() not in text:
-            text = f"{reply.content}\n{text}"
-        if reply.reasoning and reply.reasoning not in text:
-            thought = layout.thinking.opening + reply.reasoning + layout.thinking.closing
-            return thought + text.removeprefix(layout.opening)
-        return text if shared == prompt else layout.opening + text
+        words = layout.write(replace(reply, as_typed=""), is_last=True).removesuffix(layout.closing)
+        separator = "\n" if reply.content else ""
+        return words + separator + re.sub(r"^\s*(<think>\s*)?</think>\s*", "", calls)
 
     def _through_end(self, text: str) -> str:
         """Some templates end a call with a marker of its own, and some with none."""
@@ -130,10 +127,12 @@ def prompt_ids(tokenizer: "PreTrainedTokenizerBase", messages: list[dict[str, st
 
 
 def _shared_start(first: str, second: str) -> str:
+    """Their common beginning, less the half of a marker where they part inside one."""
     if second.startswith(first):
         return first
     pairs = enumerate(zip(first, second, strict=False))
-    return first[: next((at for at, (left, right) in pairs if left != right), len(second))]
+    shared = first[: next((at for at, (left, right) in pairs if left != right), len(second))]
+    return re.sub(r"<[^<>\s]*$", "", shared)
 
 
 def _shows_system(template: Template) -> bool:

@@ -48,7 +48,7 @@ class Drafter:
                     raise content
                 if isinstance(content, Passage) and content.opens and content.closes and not content.text:
                     tally.drop(example, "empty", "it has no text")
-                elif quality and (rejection := quality.reject(content, example.row.place)):
+                elif quality and (rejection := quality.reject(content, self._where(example))):
                     tally.drop(example, *rejection)
                     if isinstance(content, Passage) and content.closes and not content.opens:
                         yield Draft(example, [""])  # the document still has to end
@@ -85,6 +85,11 @@ class Drafter:
         else:
             where = f"{self.names[example.source]} {example.row.place}"
             raise InputError(f"{where}: {fault}. {fault.remedy}, or pass --skip_bad_rows.") from None
+
+    def _where(self, example: Example) -> str:
+        """Without the file's name, which the cache must not keep."""
+        place = example.row.place
+        return f"{place} of source {example.source + 1}" if len(self.names) > 1 else place
 
 
 def _checked(text: str) -> str:

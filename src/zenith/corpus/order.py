@@ -82,4 +82,4 @@ def _shares_text(samples: Samples) -> NDArray[np.bool_]:
     keys, group_of, copies = np.unique(samples.example_keys, return_inverse=True, return_counts=True)
     repeated = ((copies > 1) & (keys != NO_KEY))[group_of]
     is_window = samples.example_keys[samples.entries["first_example"]] != samples.entries["key"]
-    return samples.spanning(repeated) & is_window
+    return np.asarray(samples.spanning(repeated) & is_window)

@@ -6,7 +6,7 @@ marker. What the model has to write is only what follows the serving prompt, and
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from zenith.corpus.conversation import Message
@@ -49,12 +49,8 @@ class ReplyLayout:
         if _PROMPT not in prompt or REPLY not in whole or REPLY not in longer:
             raise BadRow("it does not write the messages' content")
         before, _, after = whole.partition(REPLY)
-        if before.startswith(prompt) and prompt == template.attempt([USER]):
-            prompt_gap = before.removeprefix(prompt)
-            if prompt_gap.strip():
-                raise BadRow(
-                    "it writes nothing for add_generation_prompt, so a server could not prompt a reply"
-                )
+        if prompt == template.attempt([USER]) and before.startswith(prompt) and before[len(prompt) :].strip():
+            raise BadRow("it writes nothing for add_generation_prompt, so a server could not prompt a reply")
         gap = longer.partition(REPLY)[2].partition(_NEXT)[0]
         closing, earlier_closing, end_marker = _closings(after, gap, list(added_tokens), eos)
         opening = _opening(prompt, before)
@@ -62,7 +58,7 @@ class ReplyLayout:
         return cls(
             cue=prompt.rpartition(_PROMPT)[2],
             opening=opening,
-            earlier_opening=earlier.removeprefix(prompt) if _continues(prompt, earlier) else opening,
+            earlier_opening=earlier.removeprefix(prompt) if continues(prompt, earlier) else opening,
             closing=closing,
             earlier_closing=earlier_closing,
             end_marker=end_marker,
@@ -70,6 +66,12 @@ class ReplyLayout:
             trims=template.attempt([USER, {"role": "assistant", "content": f" {REPLY} "}]) == whole,
             thinking=_thinking(template, opening),
         )
+
+    def after(self, prompt: str) -> "ReplyLayout":
+        """DeepSeek opens a think block in every prompt but the one after a tool's result."""
+        if not _is_thinking(self.cue) or _is_thinking(prompt):
+            return self
+        return replace(self, opening="", earlier_opening="", thinking=Thinking(_THINK, _END_THINK, True, {}))
 
     def write(self, reply: Message, is_last: bool) -> str:
         """What the model is to write after the prompt, for a reply without tool calls."""
@@ -110,16 +112,16 @@ def _closings(after: str, gap: str, added_tokens: list[str], eos: str | None) ->
 
 
 def _is_thinking(prompt: str) -> bool:
-    return prompt.rstrip().endswith(_THINK.strip())
+    return prompt.endswith(("<think>", "<think>\n", "<think>\n\n"))
 
 
-def _continues(prompt: str, text: str) -> bool:
+def continues(prompt: str, text: str) -> bool:
     """Whether `text` goes on from the prompt, and closes any think block that the prompt has opened."""
     return text.startswith(prompt) and (not _is_thinking(prompt) or "</think>" in text[len(prompt) :])
 
 
 def _opening(prompt: str, before_reply: str) -> str:
-    if _continues(prompt, before_reply):
+    if continues(prompt, before_reply):
         return before_reply.removeprefix(prompt)
     return _END_THINK if _is_thinking(prompt) else ""
 

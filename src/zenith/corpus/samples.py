@@ -67,7 +67,7 @@ class Samples(Sequence[Sample]):
         np.add.at(edges, self.entries["first_example"], 1)
         np.add.at(edges, self.entries["last_example"] + 1, -1)
         keys = self.example_keys[np.cumsum(edges[:-1]) > 0]
-        return keys[keys != NO_KEY]
+        return np.asarray(keys[keys != NO_KEY])
 
     @property
     def token_count(self) -> int:

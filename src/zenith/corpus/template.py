@@ -3,7 +3,7 @@
 import datetime
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,7 +35,7 @@ class Template:
         self._special_tokens = dict(tokenizer.special_tokens_map)
         from transformers.utils.chat_template_utils import render_jinja_template  # in Jinja's sandbox
 
-        self._render = render_jinja_template
+        self._render: Callable[..., Any] = render_jinja_template
 
     def render(
         self, messages: list[dict[str, Any]], tools: Any = None, *, prompt: bool = False, **switches: Any

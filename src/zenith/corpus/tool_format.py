@@ -38,7 +38,7 @@ class ToolFormat:
             guess = cls(shows_definitions, True, as_text, no_content)
             text = template.attempt([_USER, *map(guess.entry, exchange)], _TOOLS, prompt=True)
             garbled = str(_CALL.arguments) in text or '\\"zq_value' in text  # Python's repr, or escaped twice
-            if "zq_value" in text and "zq_result" in text and not garbled:
+            if "zq_value" in text and "zq_result" in text and not garbled and guess._ends_calls(template):
                 return guess
         return cls(shows_definitions, shows_calls=False)
 
@@ -63,6 +63,14 @@ class ToolFormat:
             system = f"{messages[0].content}\n\n{listing}" if has_system else listing
             messages, tools = [Message("system", system), *messages[has_system:]], None
         return chat if messages is chat.messages else Conversation(messages, tools)
+
+    def _ends_calls(self, template: Template) -> bool:
+        """DeepSeek-R1's writes its end marker only after a second call, so a model would never stop."""
+        one, two = (
+            template.attempt([_USER, self.entry(Message("assistant", "", calls=(_CALL,) * count))], _TOOLS)
+            for count in (1, 2)
+        )
+        return not two or one[-8:] == two[-8:]
 
     def _call_entry(self, call: Call) -> dict[str, Any]:
         arguments = _json(call.arguments) if self.arguments_as_text else call.arguments
