@@ -34,78 +34,86 @@ class ModelSettings(Settings):
 class MethodSettings(Settings):
     use_lora: bool = False
     """Train a LoRA adapter and leave the model's own weights frozen."""
-    lora_r: int | None = Field(None, ge=1)
+    lora_r: int | None = Field(default=None, ge=1)
     """The adapter's rank. Default: 16."""
-    lora_alpha: float | None = Field(None, gt=0)
+    lora_alpha: float | None = Field(default=None, gt=0)
     """The adapter's update is scaled by lora_alpha / lora_r. Default: twice lora_r."""
-    lora_dropout: float = Field(0.0, ge=0, lt=1)
+    lora_dropout: float = Field(default=0.0, ge=0, lt=1)
     """Dropout on the adapter's input."""
     lora_target_modules: Annotated[tuple[str, ...], BeforeValidator(_split_commas)] | None = None
     """The linear layers to adapt, such as q_proj v_proj. Default: all but the head."""
     adapter: Location | None = None
     """A run or PEFT folder whose adapter goes on training, on its own base."""
 
+    @property
+    def adapts(self) -> bool:
+        """Whether an adapter trains, and not the model's own weights."""
+        return self.use_lora or self.adapter is not None
+
 
 class StepSettings(Settings):
-    epochs: float | None = Field(None, gt=0)
+    epochs: float | None = Field(default=None, gt=0)
     """Passes over the data. Default: 1, or up to 5 where that takes a small set to 80 steps."""
-    max_steps: int | None = Field(None, ge=1)
+    max_steps: int | None = Field(default=None, ge=1)
     """The number of steps. Wins over epochs."""
-    batch_size: int | None = Field(None, ge=1)
+    batch_size: int | None = Field(default=None, ge=1)
     """The most samples in one forward pass. Default: what suits the device."""
-    gradient_accumulation_steps: int | None = Field(None, ge=1)
+    gradient_accumulation_steps: int | None = Field(default=None, ge=1)
     """Batches in a step. Default: 1."""
-    global_batch_size: int | None = Field(None, ge=1)
+    global_batch_size: int | None = Field(default=None, ge=1)
     """Samples in a step. Default: batch_size x accumulation; without those, 4 to 32 by the data's size."""
     optimizer: Literal["adamw"] = "adamw"
     """The update rule."""
-    learning_rate: float | None = Field(None, gt=0)
+    learning_rate: float | None = Field(default=None, gt=0)
     """The peak rate. Default: 2e-4 for LoRA and 1e-5 in full at width 4096, more for narrower models."""
     lr_schedule: ScheduleName = "cosine"
     """How the rate falls after the warm-up."""
-    warmup_steps: int | None = Field(None, ge=0)
+    warmup_steps: int | None = Field(default=None, ge=0)
     """Steps over which the rate rises to its peak. Default: 5% of the run."""
-    min_lr_ratio: float = Field(0.1, ge=0, le=1)
+    min_lr_ratio: float = Field(default=0.1, ge=0, le=1)
     """The last step's rate, as a share of the peak."""
-    weight_decay: float = Field(0.0, ge=0)
+    weight_decay: float = Field(default=0.0, ge=0)
     """AdamW's decay, on matrices only."""
-    grad_clip: float = Field(1.0, ge=0)
+    grad_clip: float = Field(default=1.0, ge=0)
     """The largest gradient norm. 0 turns clipping off."""
-    beta1: float = Field(0.9, ge=0, lt=1)
+    beta1: float = Field(default=0.9, ge=0, lt=1)
     """AdamW's momentum."""
-    beta2: float = Field(0.999, ge=0, lt=1)
+    beta2: float = Field(default=0.999, ge=0, lt=1)
     """AdamW's decay of squared gradients."""
-    eps: float = Field(1e-8, gt=0)
+    eps: float = Field(default=1e-8, gt=0)
     """AdamW's epsilon."""
-    seed: int = Field(0, ge=0)
+    seed: int = Field(default=0, ge=0)
     """Decides the held-out split, the order of samples, new weights and dropout."""
 
 
-class ComputeSettings(Settings):
+class MachineSettings(Settings):
     device: Device = "auto"
     """Where to compute. auto takes cuda, then mps, then cpu."""
     mixed_precision: Precision = "auto"
     """The precision of matmuls. auto takes bf16 where the hardware has it. Trained weights stay f32."""
-    gradient_checkpointing: bool | None = None
-    """Recompute each layer in the backward pass: far less memory, a third more time. Default: off."""
     compile: Annotated[Literal["auto", "on", "off"], BeforeValidator(_switch)] = "auto"
     """Compile kernels for this machine. auto does so on a CPU, if there is a C++ compiler."""
+
+
+class ComputeSettings(MachineSettings):
+    gradient_checkpointing: bool | None = None
+    """Recompute each layer in the backward pass: far less memory, a third more time. Default: off."""
 
 
 class RunSettings(Settings):
     output_dir: Location = "outputs"
     """The run folder."""
-    checkpoint_every: int | None = Field(None, ge=1)
+    checkpoint_every: int | None = Field(default=None, ge=1)
     """Steps between checkpoints. Default: at each evaluation, and at least every 10 minutes."""
-    keep_checkpoints: int = Field(3, ge=1)
+    keep_checkpoints: int = Field(default=3, ge=1)
     """How many of the newest checkpoints stay. The best one stays too."""
-    keep_every: int | None = Field(None, ge=1)
+    keep_every: int | None = Field(default=None, ge=1)
     """Keep a permanent checkpoint every so many steps. Default: none."""
-    eval_every: int | None = Field(None, ge=1)
+    eval_every: int | None = Field(default=None, ge=1)
     """Steps between measurements of the held-out loss. Default: a fifth of the run, from 10 to 500."""
-    eval_batches: int | None = Field(None, ge=1)
+    eval_batches: int | None = Field(default=None, ge=1)
     """Measure only so many batches of the held-out samples. Default: all."""
-    early_stopping_patience: int | None = Field(None, ge=1)
+    early_stopping_patience: int | None = Field(default=None, ge=1)
     """Finish after so many evaluations without a new best. Default: never."""
     keep: Literal["best", "last"] = "best"
     """Which weights are the result: those with the best held-out loss, or the last."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from os import PathLike, fspath
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
@@ -47,3 +47,7 @@ class Settings(BaseModel):
     def asked(self) -> dict[str, Any]:
         """The settings that were given, as plain data."""
         return self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+
+    def but(self, **changes: Any) -> Self:
+        """A copy with these settings changed."""
+        return type(self)(**self.asked() | changes)

@@ -1,0 +1,15 @@
+"""For accelerators: the plain elementwise operations, each fused by `torch.compile` for any length."""
+
+from dataclasses import dataclass
+
+import torch
+
+from zenith.kernels.plain import Kernels
+
+
+@dataclass(frozen=True)
+class CompiledKernels(Kernels):
+    add_rms_norm = torch.compile(Kernels.add_rms_norm, dynamic=True)
+    rotate = torch.compile(Kernels.rotate, dynamic=True)
+    gate = torch.compile(Kernels.gate, dynamic=True)
+    cross_entropy = torch.compile(Kernels.cross_entropy, dynamic=True)

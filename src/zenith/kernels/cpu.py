@@ -1,0 +1,65 @@
+"""The tuned path for a CPU: oneDNN for matmuls, and our C++ kernels for all that lies between them."""
+
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from zenith.kernels.native import functions
+from zenith.kernels.native.library import Library
+from zenith.kernels.plain import Kernels
+from zenith.spec.shape import Activation
+
+_ONEDNN_FROM = 1 << 24  # multiply-adds; below this the call costs more than it saves
+
+
+@dataclass(frozen=True)
+class CpuKernels(Kernels):
+    """What needs no compiler."""
+
+    def matmul(self, left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
+        # PyTorch gives bf16 to oneDNN but f32 to MKL, which runs at under half speed on AMD's processors.
+        large = left.numel() * right.shape[1] >= _ONEDNN_FROM and min(*left.shape, right.shape[1]) > 8
+        if left.dtype != torch.float32 or not large or not torch.backends.mkldnn.is_available():
+            return super().matmul(left, right, onto)
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+        return product if onto is None else onto.add_(product)
+
+
+@dataclass(frozen=True)
+class NativeKernels(CpuKernels):
+    library: Library
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if x.dtype != self.dtype:
+            return super().rms_norm(x, weight, eps)
+        return cast(Tensor, functions.RmsNorm.apply(self.library, x, None, weight, eps)[1])
+
+    def add_rms_norm(
+        self, residual: Tensor, update: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        total, normed = functions.RmsNorm.apply(self.library, update, residual, weight, eps)
+        return total, normed
+
+    def rotate(self, x_thd: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return cast(Tensor, functions.Rotate.apply(self.library, x_thd, cos, sin))
+
+    def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        return cast(Tensor, functions.Gate.apply(self.library, gate_up, activation))
+
+    def attention(
+        self, q_thd: Tensor, k_tgd: Tensor, v_tgd: Tensor, bounds: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        window = min(window or 1 << 30, 1 << 30)
+        return cast(
+            Tensor, functions.Attention.apply(self.library, q_thd, k_tgd, v_tgd, bounds, scale, window)
+        )
+
+    def cross_entropy(self, logits_tv: Tensor, targets: Tensor, differentiate: bool) -> Tensor:
+        if not logits_tv.is_contiguous() or targets.min() < 0 or targets.max() >= logits_tv.shape[1]:
+            return super().cross_entropy(logits_tv, targets, differentiate)  # which checks its indices
+        losses = torch.empty(len(targets), dtype=torch.float32)
+        arguments = logits_tv, targets.long().contiguous(), losses, *logits_tv.shape, int(differentiate)
+        self.library.call("cross_entropy", logits_tv.dtype, *arguments)
+        return losses

@@ -1,0 +1,92 @@
+"""Looks at the machine and chooses the device, the precision and the kernels."""
+
+import logging
+import resource
+import sys
+
+import torch
+
+from zenith.kernels.cpu import CpuKernels, NativeKernels
+from zenith.kernels.native.library import BuildError, load_library
+from zenith.kernels.plain import Kernels
+from zenith.spec.errors import InputError
+from zenith.spec.recipe import Device, MachineSettings, Precision
+
+logger = logging.getLogger(__name__)
+
+
+def choose_kernels(settings: MachineSettings) -> Kernels:
+    device = _choose_device(settings.device)
+    dtype = _choose_dtype(device, settings.mixed_precision)
+    if device.type != "cpu":
+        if settings.compile != "on":
+            return Kernels(device, dtype)
+        from zenith.kernels.compiled import CompiledKernels  # importing the compiler takes a second
+
+        return CompiledKernels(device, dtype)
+    if settings.compile == "off":
+        return CpuKernels(device, dtype)
+    try:
+        return NativeKernels(device, dtype, load_library())
+    except BuildError as error:
+        remedy = "Install a C++ compiler with OpenMP, such as g++, or name one in CXX."
+        if settings.compile == "on":
+            raise InputError(f"compile is on, but {error}. {remedy}") from error
+        logger.warning("Using PyTorch's slower CPU kernels, since %s. %s", error, remedy)
+        return CpuKernels(device, dtype)
+
+
+def tokens_per_pass(device: torch.device) -> int:
+    """Enough work to fill the device. More would only cost memory, and on a CPU its caches."""
+    if device.type == "cpu":
+        return min(8192, max(1024, 128 * torch.get_num_threads()))
+    return 4096
+
+
+def peak_memory(device: torch.device) -> int:
+    """In bytes: PyTorch's share of a CUDA device, or else this process's resident memory."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _choose_device(name: Device) -> torch.device:
+    if name == "auto":
+        return torch.device(next(filter(_is_present, ("cuda", "mps", "cpu"))))
+    if not _is_present(name):
+        raise InputError(
+            f"device is {name}, but PyTorch {torch.__version__} finds no such device here. "
+            "Install a build of PyTorch for it, or pass --device cpu."
+        )
+    return torch.device(name)
+
+
+def _is_present(device: str) -> bool:
+    return bool(torch.get_device_module(device).is_available())
+
+
+def _choose_dtype(device: torch.device, precision: Precision) -> torch.dtype:
+    if precision == "f32":
+        return torch.float32
+    if _has_bf16(device):
+        return torch.bfloat16
+    if precision == "bf16":
+        logger.warning(
+            "This %s has no bf16 instructions: --mixed_precision f32 would be faster.", device.type
+        )
+        return torch.bfloat16
+    logger.warning("This %s has no bf16 instructions, so matmuls are in f32.", device.type)
+    return torch.float32
+
+
+def _has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "mps":
+        return torch.backends.mps.is_macos_or_newer(14, 0)
+    # oneDNN also says yes where it would emulate bf16 on older AVX-512, more slowly than f32.
+    capabilities = torch.cpu.get_capabilities()
+    instructions = any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return bool(
+        instructions and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )

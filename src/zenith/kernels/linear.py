@@ -1,0 +1,73 @@
+"""A linear layer and its LoRA update as one autograd node, whatever holds the weight."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from zenith.kernels.plain import Kernels
+from zenith.kernels.quantized import Weight
+
+Matrix = Tensor | Sequence[Weight]
+"""Ready for the matmul, or frozen parts that are expanded for each use and let go."""
+
+
+class LowRank(NamedTuple):
+    a: Tensor  # [rank, in]
+    b: Tensor  # [out, rank], with the adapter's scale in it
+    keep: Tensor | None  # dropout's multipliers [T, in]
+
+
+def linear(
+    kernels: Kernels, x: Tensor, weight: Matrix, bias: Tensor | None, update: LowRank | None
+) -> Tensor:
+    return cast(Tensor, _Linear.apply(kernels, x, weight, bias, *(update or (None, None, None))))
+
+
+def as_matrix(kernels: Kernels, weight: Matrix) -> Tensor:
+    return weight if isinstance(weight, Tensor) else kernels.expand(weight)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        kernels: Kernels,
+        x: Tensor,
+        weight: Matrix,
+        bias: Tensor | None,
+        a: Tensor | None,
+        b: Tensor | None,
+        keep: Tensor | None,
+    ) -> Tensor:
+        y = kernels.matmul(x, as_matrix(kernels, weight).T)
+        if bias is not None:
+            y += bias
+        narrow = None
+        if a is not None and b is not None:
+            narrow = kernels.matmul(x if keep is None else x * keep, a.T)
+            kernels.matmul(narrow, b.T, onto=y)
+        ctx.kernels, ctx.weight = kernels, weight
+        needs_x = ctx.needs_input_grad[2] or a is not None
+        ctx.save_for_backward(x if needs_x else None, narrow, a, b, keep)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        matmul = ctx.kernels.matmul
+        x, narrow, a, b, keep = ctx.saved_tensors
+        _, needs_dx, needs_dweight, needs_dbias, *_ = ctx.needs_input_grad
+        dx = matmul(dy, as_matrix(ctx.kernels, ctx.weight)) if needs_dx else None
+        dweight = matmul(dy.T, x) if needs_dweight else None
+        dbias = dy.sum(0) if needs_dbias else None
+        da = db = None
+        if a is not None:
+            dnarrow = matmul(dy, b)
+            da = matmul(dnarrow.T, x if keep is None else x * keep)
+            db = matmul(narrow.T, dy).T
+            if dx is not None and keep is None:
+                matmul(dnarrow, a, onto=dx)
+            elif dx is not None:
+                dx.addcmul_(matmul(dnarrow, a), keep)
+        return None, dx, dweight, dbias, da, db, None

@@ -1,0 +1,1 @@
+"""C++ kernels for the CPU, compiled on first use for the processor at hand."""

@@ -1,0 +1,273 @@
+// Causal attention over packed samples, a block of queries against a block of keys at a time.
+//
+// Only each query's log-sum-exp is kept for the backward pass, so memory is linear in length. Scores are
+// held as [key, query]: with queries along the lanes, a softmax needs no sum across a vector. Every result
+// is summed by one thread in a fixed order, so it does not depend on the number of threads.
+#include <vector>
+
+#include "tile.h"
+
+namespace {
+
+constexpr int BLOCK = 64;  // queries, and keys
+constexpr int VECTORS = BLOCK / LANES;
+constexpr float HIDDEN = -1e30f;  // the score of a key that a query may not see
+
+template <class T>
+struct Heads {  // [token, head, size], with tokens `stride` elements apart
+  T* data;
+  i64 stride, size;
+  T* at(i64 token, i64 head) const { return data + token * stride + head * size; }
+};
+
+struct Block {
+  i64 token;     // its first, in the micro-batch
+  i64 position;  // the same, within its sample
+  i64 count;     // BLOCK, but at the end of a sample
+};
+
+struct Layout {
+  std::vector<Block> blocks;
+  std::vector<i64> first_blocks;  // of each sample, and the end
+  i64 heads, kv_heads, size, padded, window;
+  float scale;
+
+  Layout(const i64* bounds, i64 samples, i64 heads, i64 kv_heads, i64 size, i64 window, double scale)
+      : heads(heads), kv_heads(kv_heads), size(size), padded(round_up(size, TILE_COLUMNS)), window(window),
+        scale(scale) {
+    for (i64 sample = 0; sample < samples; sample++) {
+      first_blocks.push_back(blocks.size());
+      for (i64 token = bounds[sample]; token < bounds[sample + 1]; token += BLOCK)
+        blocks.push_back({token, token - bounds[sample], std::min<i64>(BLOCK, bounds[sample + 1] - token)});
+    }
+    first_blocks.push_back(blocks.size());
+  }
+
+  i64 count() const { return blocks.size(); }
+  i64 kv_head(i64 head) const { return head / (heads / kv_heads); }
+
+  i64 first_visible(i64 queries) const {
+    const i64 position = blocks[queries].position;
+    return queries - position / BLOCK + std::max<i64>(0, position - window + 1) / BLOCK;
+  }
+
+  // Hides the keys that lie after a query or beyond its window.
+  INLINE void mask(float* scores, i64 queries, i64 keys, i64 rows) const {
+    const i64 ahead = (queries - keys) * BLOCK;
+    if (ahead > 0 && ahead + BLOCK <= window) return;
+    for (i64 key = 0; key < rows; key++)
+      for (int at = 0; at < BLOCK; at += LANES) {
+        const Ints distance = lane_numbers() + int(ahead + at - key);
+        float* score = scores + key * BLOCK + at;
+        store(score, (Words)distance < uint32_t(window) ? load(score) : splat(HIDDEN));
+      }
+  }
+};
+
+// One head of one block as an operand, [BLOCK, padded] values with zeros for padding, in three layouts.
+template <class T>
+struct Packer {
+  static constexpr int PER = PER_WORD<T>;
+  const Layout& layout;
+
+  i64 words() const { return BLOCK * layout.padded / PER; }
+
+  INLINE Vec fetch(Heads<const T> from, const Block& block, i64 head, i64 row, i64 at) const {
+    if (row >= block.count || at >= layout.size) return Vec{};
+    const T* values = from.at(block.token + row, head) + at;
+    return at + LANES <= layout.size ? load(values) : load(values, layout.size - at);
+  }
+
+  // [token, channel words]: a left operand that contracts channels.
+  void rows(float* to, Heads<const T> from, const Block& block, i64 head) const {
+    for (i64 row = 0; row < BLOCK; row++)
+      for (i64 at = 0; at < layout.padded; at += LANES)
+        store_operand<PER>(to + row * layout.padded / PER, at, fetch(from, block, head, row, at));
+  }
+
+  // [channel words, token]: a right operand that contracts channels.
+  void columns(float* to, float* scratch, Heads<const T> from, const Block& block, i64 head) const {
+    rows(scratch, from, block, head);
+    transpose(to, scratch, BLOCK, layout.padded / PER);
+  }
+
+  // [token words, channel]: either operand, contracting tokens.
+  void paired(float* to, Heads<const T> from, const Block& block, i64 head) const {
+    for (i64 row = 0; row < BLOCK; row += PER)
+      for (i64 at = 0; at < layout.padded; at += LANES) {
+        Vec values[PER];
+        for (int i = 0; i < PER; i++) values[i] = fetch(from, block, head, row + i, at);
+        store(to + row / PER * layout.padded + at, interleave(values));
+      }
+  }
+
+  void unpack(Heads<T> to, const float* from, const Block& block, i64 head, float scale) const {
+    for (i64 row = 0; row < block.count; row++)
+      along(layout.size, [&](i64 at, int n) LAMBDA_INLINE {
+        store(to.at(block.token + row, head) + at, load(from + row * layout.padded + at) * scale, n);
+      });
+  }
+};
+
+// log_sums is [head, block, BLOCK].
+template <class T>
+void attention(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<T> out, float* log_sums,
+               const Layout& layout) {
+  constexpr int PER = PER_WORD<T>;
+  const Packer<T> pack{layout};
+  const i64 blocks = layout.count(), words = pack.words(), padded = layout.padded;
+  const i64 depth = (layout.size + PER - 1) / PER, channels = round_up(layout.size, TILE_ROWS);
+  Scratch<float> keys(layout.kv_heads * blocks * words), values(layout.kv_heads * blocks * words);
+#pragma omp parallel
+  {
+#pragma omp for
+    for (i64 task = 0; task < layout.kv_heads * blocks; task++) {
+      pack.rows(keys + task * words, k, layout.blocks[task % blocks], task / blocks);
+      pack.paired(values + task * words, v, layout.blocks[task % blocks], task / blocks);
+    }
+    Scratch<float> queries(words), scratch(BLOCK * padded), mixed(padded * BLOCK);
+    alignas(64) float scores[BLOCK * BLOCK], weights[BLOCK / PER * BLOCK];
+#pragma omp for schedule(dynamic)
+    for (i64 task = layout.heads * blocks - 1; task >= 0; task--) {
+      const i64 head = task / blocks, index = task % blocks, kv = layout.kv_head(head) * blocks;
+      pack.columns(queries, scratch, q, layout.blocks[index], head);
+      std::fill_n(mixed + 0, padded * BLOCK, 0.f);
+      Vec peak[VECTORS], total[VECTORS] = {};
+      std::fill_n(peak, VECTORS, splat(HIDDEN / 2));
+      for (i64 seen = layout.first_visible(index); seen <= index; seen++) {
+        const i64 rows = round_up(layout.blocks[seen].count, TILE_ROWS);
+        product<PER, false>(scores, {keys + (kv + seen) * words, padded / PER, 1}, queries, rows, BLOCK, depth);
+        layout.mask(scores, index, seen, rows);
+        Vec top[VECTORS], shrink[VECTORS];
+        std::copy_n(peak, VECTORS, top);
+        for (i64 key = 0; key < rows; key++)
+          for (int i = 0; i < VECTORS; i++) top[i] = larger(top[i], load(scores + key * BLOCK + i * LANES));
+        for (int i = 0; i < VECTORS; i++) {
+          shrink[i] = exponential((peak[i] - top[i]) * layout.scale);
+          total[i] *= shrink[i];
+          peak[i] = top[i];
+        }
+        for (i64 key = 0; key < rows; key += PER)
+          for (int i = 0; i < VECTORS; i++) {
+            Vec weight[PER];
+            for (int j = 0; j < PER; j++) {
+              weight[j] = exponential((load(scores + (key + j) * BLOCK + i * LANES) - top[i]) * layout.scale);
+              total[i] += weight[j];
+            }
+            store(weights + key / PER * BLOCK + i * LANES, interleave(weight));
+          }
+        for (i64 at = 0; at < channels * BLOCK; at += BLOCK)
+          for (int i = 0; i < VECTORS; i++) store(mixed + at + i * LANES, load(mixed + at + i * LANES) * shrink[i]);
+        product<PER, true>(mixed, {values + (kv + seen) * words, 1, padded}, weights, channels, BLOCK, rows / PER);
+      }
+      for (int i = 0; i < VECTORS; i++) {
+        total[i] = total[i] == 0 ? splat(1) : total[i];  // a lane past the sample's end may see no key
+        const Vec inverse = 1 / total[i];
+        for (i64 at = i * LANES; at < channels * BLOCK; at += BLOCK) store(mixed + at, load(mixed + at) * inverse);
+        for (int lane = 0; lane < LANES; lane++)
+          log_sums[task * BLOCK + i * LANES + lane] = peak[i][lane] * layout.scale + std::log(total[i][lane]);
+      }
+      transpose(scratch, mixed, padded, BLOCK);
+      pack.unpack(out, scratch, layout.blocks[index], head, 1);
+    }
+  }
+}
+
+template <class T>
+void attention_backward(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<const T> out,
+                        Heads<const T> dout, const float* log_sums, Heads<T> dq, Heads<T> dk, Heads<T> dv,
+                        const Layout& layout) {
+  constexpr int PER = PER_WORD<T>;
+  const Packer<T> pack{layout};
+  const i64 blocks = layout.count(), words = pack.words(), padded = layout.padded, floats = BLOCK * padded;
+  const i64 depth = (layout.size + PER - 1) / PER, channels = round_up(layout.size, TILE_ROWS);
+  const i64 samples = layout.first_blocks.size() - 1, kv_tasks = layout.kv_heads * blocks;
+  Scratch<float> keys(kv_tasks * words), paired_keys(kv_tasks * words), values(kv_tasks * words);
+  Scratch<float> dkeys(layout.heads * blocks * floats), dvalues(layout.heads * blocks * floats);  // per query head
+#pragma omp parallel
+  {
+#pragma omp for
+    for (i64 task = 0; task < kv_tasks; task++) {
+      pack.rows(keys + task * words, k, layout.blocks[task % blocks], task / blocks);
+      pack.paired(paired_keys + task * words, k, layout.blocks[task % blocks], task / blocks);
+      pack.rows(values + task * words, v, layout.blocks[task % blocks], task / blocks);
+    }
+    Scratch<float> queries(words), paired_queries(words), douts(words), paired_douts(words);
+    Scratch<float> scratch(floats), dqueries(floats);
+    alignas(64) float scores[BLOCK * BLOCK], dweights[BLOCK * BLOCK], log_sum[BLOCK], expected[BLOCK];
+    alignas(64) float weights[BLOCK * BLOCK / PER], dscores[BLOCK * BLOCK / PER], paired_dscores[BLOCK * BLOCK / PER];
+#pragma omp for schedule(dynamic)
+    for (i64 task = 0; task < samples * layout.heads; task++) {
+      const i64 sample = task / layout.heads, head = task % layout.heads, kv = layout.kv_head(head) * blocks;
+      for (i64 index = layout.first_blocks[sample]; index < layout.first_blocks[sample + 1]; index++) {
+        const Block& block = layout.blocks[index];
+        pack.columns(queries, scratch, q, block, head);
+        pack.columns(douts, scratch, dout, block, head);
+        pack.paired(paired_queries, q, block, head);
+        pack.paired(paired_douts, dout, block, head);
+        for (i64 row = 0; row < BLOCK; row++) {
+          Vec dot = {};
+          for (i64 at = 0; at < padded; at += LANES)
+            dot += pack.fetch(out, block, head, row, at) * pack.fetch(dout, block, head, row, at);
+          expected[row] = sum(dot);
+          log_sum[row] = row < block.count ? log_sums[(head * blocks + index) * BLOCK + row] : -HIDDEN;
+        }
+        std::fill_n(dqueries + 0, floats, 0.f);
+        std::fill_n(dkeys + (head * blocks + index) * floats, floats, 0.f);
+        std::fill_n(dvalues + (head * blocks + index) * floats, floats, 0.f);
+        const i64 query_words = (block.count + PER - 1) / PER;
+        for (i64 seen = layout.first_visible(index); seen <= index; seen++) {
+          const i64 rows = round_up(layout.blocks[seen].count, TILE_ROWS);
+          const i64 packed = (kv + seen) * words, gradient = (head * blocks + seen) * floats;
+          product<PER, false>(scores, {keys + packed, padded / PER, 1}, queries, rows, BLOCK, depth);
+          product<PER, false>(dweights, {values + packed, padded / PER, 1}, douts, rows, BLOCK, depth);
+          layout.mask(scores, index, seen, rows);
+          for (i64 key = 0; key < rows; key += PER)
+            for (int at = 0; at < BLOCK; at += LANES) {
+              Vec dscore[PER];
+              for (int j = 0; j < PER; j++) {
+                const i64 row = (key + j) * BLOCK;
+                const Vec weight = exponential(load(scores + row + at) * layout.scale - load(log_sum + at));
+                dscore[j] = weight * (load(dweights + row + at) - load(expected + at));
+                store_operand<PER>(weights + row / PER, at, weight);
+                store_operand<PER>(dscores + row / PER, at, dscore[j]);
+              }
+              store(paired_dscores + key / PER * BLOCK + at, interleave(dscore));
+            }
+          product<PER, true>(dvalues + gradient, {weights, BLOCK / PER, 1}, paired_douts, rows, padded, query_words);
+          product<PER, true>(dkeys + gradient, {dscores, BLOCK / PER, 1}, paired_queries, rows, padded, query_words);
+          product<PER, true>(dqueries, {paired_keys + packed, 1, padded}, paired_dscores, channels, BLOCK, rows / PER);
+        }
+        transpose(scratch, dqueries, padded, BLOCK);
+        pack.unpack(dq, scratch, block, head, layout.scale);
+      }
+    }
+#pragma omp for
+    for (i64 task = 0; task < kv_tasks; task++) {
+      const i64 group = layout.heads / layout.kv_heads, kv_head = task / blocks, index = task % blocks;
+      auto sum_over_group = [&](Heads<T> to, float* gradients, float scale) {
+        float* first = gradients + (kv_head * group * blocks + index) * floats;
+        for (i64 member = 1; member < group; member++)
+          for (i64 at = 0; at < floats; at += LANES)
+            store(first + at, load(first + at) + load(first + member * blocks * floats + at));
+        pack.unpack(to, first, layout.blocks[index], kv_head, scale);
+      };
+      sum_over_group(dk, dkeys, layout.scale);
+      sum_over_group(dv, dvalues, 1);
+    }
+  }
+}
+
+}  // namespace
+
+#define INPUTS const T *q, i64 q_stride, const T *k, i64 k_stride, const T *v, i64 v_stride
+#define SIZES const i64 *bounds, i64 samples, i64 heads, i64 kv_heads, i64 size, i64 window, double scale
+#define STRIDED(x) Heads<const T>{x, x##_stride, size}
+#define DENSE(Element, x, count) Heads<Element>{x, count * size, size}
+#define LAYOUT Layout(bounds, samples, heads, kv_heads, size, window, scale)
+
+EXPORT(attention, (INPUTS, T* out, float* log_sums, SIZES),
+       (STRIDED(q), STRIDED(k), STRIDED(v), DENSE(T, out, heads), log_sums, LAYOUT))
+EXPORT(attention_backward, (INPUTS, const T* out, const T* dout, const float* log_sums, T* dq, T* dk, T* dv, SIZES),
+       (STRIDED(q), STRIDED(k), STRIDED(v), DENSE(const T, out, heads), DENSE(const T, dout, heads), log_sums,
+        DENSE(T, dq, heads), DENSE(T, dk, kv_heads), DENSE(T, dv, kv_heads), LAYOUT))

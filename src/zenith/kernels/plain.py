@@ -1,0 +1,85 @@
+"""The operations of a decoder in plain PyTorch: right on every device, and the measure of the fast ones.
+
+Shapes: T tokens, C channels, H query heads, G key-value heads, D head size, V vocabulary.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from zenith.kernels.quantized import Weight, dense
+from zenith.spec.shape import Activation
+
+
+@dataclass(frozen=True)
+class Kernels:
+    device: torch.device
+    dtype: torch.dtype  # of matmuls and what flows between them; the residual stream is always f32
+
+    def matmul(self, left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
+        """`left @ right`, added in place to `onto` if given. Not differentiable."""
+        return left @ right if onto is None else onto.addmm_(left, right)
+
+    def expand(self, parts: Sequence[Weight]) -> Tensor:
+        """Weights, quantised or not, as one matrix of their rows."""
+        matrices = [dense(part, self.dtype).to(self.device) for part in parts]
+        return matrices[0] if len(matrices) == 1 else torch.cat(matrices)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return functional.rms_norm(x.float(), weight.shape, weight, eps).to(self.dtype)
+
+    def add_rms_norm(
+        self, residual: Tensor, update: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """The residual stream after `update`, and its norm."""
+        residual = residual + update
+        return residual, self.rms_norm(residual, weight, eps)
+
+    def rotate(self, x_thd: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """RoPE, pairing channel i with i + D/2. The angles are f32 [T, D/2]."""
+        first, second = x_thd.chunk(2, dim=-1)
+        cos, sin = cos[:, None], sin[:, None]
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(self.dtype)
+
+    def gate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        if activation == "silu":
+            return functional.silu(gate) * up
+        return functional.gelu(gate, approximate="tanh") * up
+
+    def attention(
+        self, q_thd: Tensor, k_tgd: Tensor, v_tgd: Tensor, bounds: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        """Causal attention within each sample. `bounds` (int64, on the CPU) is where they start and end."""
+        lengths = [end - start for start, end in pairwise(bounds.tolist())]
+        samples = zip(q_thd.split(lengths), k_tgd.split(lengths), v_tgd.split(lengths), strict=True)
+        return torch.cat([attend(q, k, v, scale, window) for q, k, v in samples])
+
+    def cross_entropy(self, logits_tv: Tensor, targets: Tensor, differentiate: bool) -> Tensor:
+        """Each row's loss. With `differentiate`, the logits are overwritten by the loss's gradient."""
+        log_probs = functional.log_softmax(logits_tv, dim=-1, dtype=torch.float32)
+        losses = -log_probs.gather(1, targets[:, None])
+        if differentiate:
+            logits_tv.copy_(log_probs.exp_().scatter_(1, targets[:, None], torch.expm1(-losses)))
+        return losses[:, 0]
+
+
+def attend(q_thd: Tensor, k_sgd: Tensor, v_sgd: Tensor, scale: float, window: int | None) -> Tensor:
+    """One sample's causal attention, where the T queries are the last of its S tokens."""
+    queries, keys = len(q_thd), len(k_sgd)
+    mask = None
+    if 1 < queries < keys or (window is not None and window < keys):
+        mask = torch.ones(queries, keys, dtype=torch.bool, device=q_thd.device).tril(keys - queries)
+        if window is not None:
+            mask = mask.triu(keys - queries - window + 1)
+    q, k, v = (x.transpose(0, 1)[None] for x in (q_thd, k_sgd, v_sgd))
+    if q.device.type != "cpu":  # the fused kernels for f32, and for masks, take no grouped heads
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    out = functional.scaled_dot_product_attention(
+        q, k, v, mask, is_causal=mask is None and queries > 1, scale=scale, enable_gqa=True
+    )
+    return out[0].transpose(0, 1)

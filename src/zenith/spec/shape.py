@@ -1,0 +1,172 @@
+"""All that our decoder needs to know of a model, read from a config.json of any age."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from zenith.spec.errors import InputError
+from zenith.spec.families import FAMILIES, Family
+
+Activation = Literal["silu", "gelu_pytorch_tanh"]
+
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "factors")
+_NOT_OURS = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    kind: str
+    theta: float
+    scaling: Mapping[str, Any]  # the other keys of rope_parameters
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    rope: Rope
+    window: int | None  # how many tokens a query sees, itself included
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    family: Family
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    layers: tuple[LayerShape, ...]
+    full_rope: Rope
+    sliding_rope: Rope  # for the layers with a window
+    context_length: int
+    attention_scale: float
+    activation: Activation
+    norm_eps: float
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    tied: bool
+
+
+def shape_of(config: Mapping[str, Any]) -> ModelShape | None:
+    """None for a model that our decoder does not compute, and that transformers' own module must."""
+    family = FAMILIES.get(config.get("model_type", ""))
+    if family is None:
+        return None
+    config = {**family.defaults, **config}
+    try:
+        shape = _read_shape(family, config)
+    except KeyError as error:
+        raise InputError(f"The model's config.json lacks {error}. Restore the original file.") from None
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        raise InputError(f"The model's config.json has a wrong value: {error}.") from None
+    ours = (
+        shape.activation in ("silu", "gelu_pytorch_tanh")
+        and all(layer.rope.kind in _ROPE_TYPES for layer in shape.layers)
+        and not any(config.get(key) for key in _NOT_OURS)
+    )
+    return shape if ours else None
+
+
+def context_length_of(config: Mapping[str, Any]) -> int | None:
+    """The longest sequence that a model of any family takes, if its config says."""
+    if shape := shape_of(config):
+        return shape.context_length
+    return _first_of(config, "max_position_embeddings", "n_positions", "max_seq_len")
+
+
+def width_of(config: Mapping[str, Any]) -> int | None:
+    return _first_of(config, "hidden_size", "n_embd", "d_model")
+
+
+def _first_of(config: Mapping[str, Any], *keys: str) -> int | None:
+    text_config = config.get("text_config") or config
+    return next((int(text_config[key]) for key in keys if text_config.get(key)), None)
+
+
+def _read_shape(family: Family, config: Mapping[str, Any]) -> ModelShape:
+    heads = int(config["num_attention_heads"])
+    head_dim = int(config.get("head_dim") or config["hidden_size"] // heads)
+    full, sliding = _read_rope(config, "full_attention"), _read_rope(config, "sliding_attention")
+    context_length = int(config["max_position_embeddings"])
+    if full.kind == "yarn":  # Qwen's instructions turn YaRN on and leave the stated context as it was
+        scaled = full.scaling["original_max_position_embeddings"] * (full.scaling.get("factor") or 1)
+        context_length = max(context_length, int(scaled))
+    attention_bias = bool(config.get("attention_bias")) and not family.qkv_bias
+    return ModelShape(
+        family=family,
+        vocab_size=int(config["vocab_size"]),
+        hidden_size=int(config["hidden_size"]),
+        intermediate_size=int(config["intermediate_size"]),
+        heads=heads,
+        kv_heads=int(config.get("num_key_value_heads") or heads),
+        head_dim=head_dim,
+        layers=tuple(
+            LayerShape(sliding, int(config["sliding_window"])) if slides else LayerShape(full, None)
+            for slides in _sliding_layers(family, config)
+        ),
+        full_rope=full,
+        sliding_rope=sliding,
+        context_length=context_length,
+        attention_scale=config.get("query_pre_attn_scalar", head_dim) ** -0.5,
+        activation=config.get("hidden_activation") or config.get("hidden_act", "silu"),
+        norm_eps=float(config.get("rms_norm_eps", 1e-6)),
+        qkv_bias=family.qkv_bias or attention_bias,
+        output_bias=attention_bias,
+        mlp_bias=bool(config.get("mlp_bias")),
+        tied=bool(config.get("tie_word_embeddings")),
+    )
+
+
+def _sliding_layers(family: Family, config: Mapping[str, Any]) -> list[bool]:
+    layers = range(config["num_hidden_layers"])
+    has_window = "sliding_window" in family.defaults and config["sliding_window"]
+    if not has_window or not config.get("use_sliding_window", True):
+        return [False for _ in layers]
+    if config.get("layer_types"):
+        return [kind == "sliding_attention" for kind in config["layer_types"]]
+    if "sliding_window_pattern" in config:
+        return [(index + 1) % config["sliding_window_pattern"] != 0 for index in layers]
+    return [index >= config.get("max_window_layers", 0) for index in layers]
+
+
+def _read_rope(config: Mapping[str, Any], layer_type: str) -> Rope:
+    """Reads `rope_parameters`, flat or by layer type, and the older `rope_theta` and `rope_scaling`."""
+    current = config.get("rope_parameters") or {}
+    if layer_type == "sliding_attention" and "rope_local_base_freq" in config:
+        keys = {"rope_theta": config["rope_local_base_freq"], **(current.get(layer_type) or {})}
+    else:
+        keys = {
+            "rope_theta": config.get("rope_theta", 10_000.0),
+            **(current.get(layer_type) or current),
+            **(config.get("rope_scaling") or {}),
+        }
+    older_kind = keys.pop("type", "default")
+    kind, theta = keys.pop("rope_type", older_kind), float(keys.pop("rope_theta"))
+    if kind in ("yarn", "llama3"):
+        keys.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
+    return Rope(kind, theta, keys)
+
+
+def rope_keys(shape: ModelShape) -> dict[str, Any]:
+    """A config's RoPE settings in both layouts, since older programs know only the older keys."""
+
+    def parameters(rope: Rope) -> dict[str, Any]:
+        return {"rope_type": rope.kind, "rope_theta": rope.theta, **rope.scaling}
+
+    full, sliding = shape.full_rope, shape.sliding_rope
+    keys: dict[str, Any] = {"rope_theta": full.theta, "rope_parameters": parameters(full)}
+    keys["rope_scaling"] = None if full.kind == "default" else {"rope_type": full.kind, **full.scaling}
+    if "rope_local_base_freq" in shape.family.defaults:
+        keys["rope_local_base_freq"] = sliding.theta
+        keys["rope_parameters"] = {
+            "full_attention": parameters(full),
+            "sliding_attention": parameters(sliding),
+        }
+    return {key: value for key, value in keys.items() if value is not None}
+
+
+def linear_names(shape: ModelShape) -> list[str]:
+    """The layers of our decoder that can take an adapter."""
+    parts = [f"self_attn.{x}_proj" for x in "qkvo"] + [f"mlp.{x}_proj" for x in ("gate", "up", "down")]
+    return [f"model.layers.{index}.{part}" for index in range(len(shape.layers)) for part in parts]

@@ -1,0 +1,126 @@
+"""Each C++ kernel against its plain version in f32, forward and backward."""
+
+import platform
+
+import pytest
+import torch
+
+from zenith.kernels.cpu import CpuKernels, NativeKernels
+from zenith.kernels.native.library import build_library, load_library
+from zenith.kernels.plain import Kernels
+
+CPU = torch.device("cpu")
+PLAIN = Kernels(CPU, torch.float32)
+TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 2e-2}  # of the largest value
+# Narrower vectors and no bf16 instruction, as on other people's processors.
+OTHER_PROCESSORS = ["x86-64-v3", "x86-64"] if platform.machine() == "x86_64" else []
+
+
+@pytest.fixture(scope="module", params=["native", *OTHER_PROCESSORS])
+def library(request):
+    if request.param == "native":
+        return load_library()
+    return build_library(("c++", "-std=c++17", "-O2", "-fopenmp", f"-march={request.param}"))
+
+
+@pytest.fixture(params=list(TOLERANCE), ids=str)
+def native(request, library):
+    torch.manual_seed(0)
+    return NativeKernels(CPU, request.param, library)
+
+
+def assert_close(actual, expected, dtype):
+    bound = TOLERANCE[dtype] * max(expected.abs().max().item(), 1e-1)
+    torch.testing.assert_close(actual.float(), expected, atol=bound, rtol=0)
+
+
+def assert_agrees(native, operation, *inputs):
+    results = []
+    for kernels in (native, PLAIN):
+        leaves = [(x if kernels is native else x.float()).detach().requires_grad_() for x in inputs]
+        outputs = operation(kernels, *leaves)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        generator = torch.Generator().manual_seed(1)
+        seeds = [torch.randn(y.shape, generator=generator).bfloat16().to(y.dtype) for y in outputs]
+        results.append([*outputs, *torch.autograd.grad(outputs, leaves, seeds)])
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected, native.dtype)
+
+
+@pytest.mark.parametrize("shape", [(1, 3), (70, 576), (33, 3, 23)])
+def test_rms_norm(native, shape):
+    x, weight = torch.randn(shape, dtype=native.dtype), torch.randn(shape[-1])
+    assert_agrees(native, lambda k, x, w: k.rms_norm(x, w, 1e-5), x, weight)
+    assert_agrees(native, lambda k, r, x, w: k.add_rms_norm(r, x, w, 1e-5), torch.randn(shape), x, weight)
+
+
+@pytest.mark.parametrize(("heads", "size"), [(1, 2), (9, 64), (3, 42)])
+def test_rotate_a_slice_of_a_fused_projection(native, heads, size):
+    angles = torch.randn(37, size // 2)
+    fused = torch.randn(37, heads + 2, size, dtype=native.dtype)
+    assert_agrees(native, lambda k, x: k.rotate(x[:, 1:-1], angles.cos(), angles.sin()), fused)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_pytorch_tanh"])
+@pytest.mark.parametrize("spread", [1, 200])
+def test_gate(native, activation, spread):
+    gate_up = torch.randn(67, 2 * 301, dtype=native.dtype) * spread
+    assert_agrees(native, lambda k, x: k.gate(x, activation), gate_up)
+
+
+@pytest.mark.parametrize("window", [None, 1, 7, 64, 100])
+@pytest.mark.parametrize(
+    ("lengths", "heads", "kv_heads", "size"),
+    [([1], 1, 1, 2), ([64, 1, 65, 3, 200], 9, 3, 64), ([130, 127], 8, 2, 10), ([77], 2, 2, 136)],
+)
+def test_attention(native, lengths, heads, kv_heads, size, window):
+    bounds = torch.tensor([0, *lengths]).cumsum(0)
+    qkv = torch.randn(sum(lengths), heads + 2 * kv_heads, size, dtype=native.dtype)
+
+    def attention(kernels, qkv):
+        return kernels.attention(*qkv.split([heads, kv_heads, kv_heads], 1), bounds, size**-0.5, window)
+
+    assert_agrees(native, attention, qkv)
+
+
+def test_attention_with_scores_far_from_zero(native):
+    q, k, v = torch.randn(3, 70, 2, 16, dtype=native.dtype)
+    bounds = torch.tensor([0, 70])
+    out = native.attention(q + 30, k - 30, v, bounds, 0.25, None)
+    expected = PLAIN.attention((q + 30).float(), (k - 30).float(), v.float(), bounds, 0.25, None)
+    torch.testing.assert_close(out.float(), expected, atol=0.03, rtol=0)
+
+
+@pytest.mark.parametrize("vocabulary", [3, 1001, 49152])
+def test_cross_entropy(native, vocabulary):
+    logits = (torch.randn(19, vocabulary) * 9 - 50).to(native.dtype)
+    targets = torch.randint(vocabulary, (19,))
+    reference = logits.float().clone().requires_grad_()
+    expected = torch.nn.functional.cross_entropy(reference, targets, reduction="none")
+    expected.sum().backward()
+    for kernels in (native, PLAIN):
+        gradient = logits.clone()
+        assert_close(kernels.cross_entropy(gradient, targets, False), expected, torch.float32)
+        assert torch.equal(gradient, logits)
+        assert_close(kernels.cross_entropy(gradient, targets, True), expected, torch.float32)
+        assert_close(gradient, reference.grad, native.dtype)
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_non_finite_input_is_never_hidden(native, poison):
+    x = torch.randn(5, 32, dtype=native.dtype)
+    x[2, 3] = poison
+    heads = x.view(5, 2, 16)
+    assert not native.rms_norm(x, torch.ones(32), 1e-5).isfinite().all()
+    assert not native.gate(x, "silu").isfinite().all()
+    assert not native.attention(heads, heads, heads, torch.tensor([0, 5]), 0.25, None).isfinite().all()
+    assert not native.cross_entropy(x, torch.zeros(5, dtype=torch.long), False).isfinite().all()
+
+
+@pytest.mark.parametrize("transposed", [(False, False), (True, False), (False, True)])
+def test_f32_matmul_through_onednn(transposed):
+    left, right = torch.randn(301, 301), torch.randn(301, 301)
+    left, right = (x.T if flip else x for x, flip in zip((left, right), transposed, strict=True))
+    kernels = CpuKernels(CPU, torch.float32)
+    assert_close(kernels.matmul(left, right), left @ right, torch.float32)
+    assert_close(kernels.matmul(left, right, onto=torch.ones(301, 301)), left @ right + 1, torch.float32)
