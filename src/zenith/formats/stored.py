@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from gguf import GGUFValue
-from torch import Tensor
 
 from zenith.kernels.quantized import Weight
+from zenith.model.adapter import Adapter
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -45,22 +45,6 @@ class LazyWeights(Mapping[str, Weight]):
 
 
 @dataclass(frozen=True)
-class Adapter:
-    """A LoRA adapter: each adapted layer computes with `weight + alpha / rank * b @ a`."""
-
-    rank: int
-    alpha: float
-    factors: Mapping[str, tuple[Tensor, Tensor]]  # layer name -> a [rank, in], b [out, rank]
-    token_ids: tuple[int, ...] = ()  # tokens whose embedding and head rows were trained
-    token_rows: Mapping[str, Tensor] = field(default_factory=dict)  # layer name -> those rows, whole
-    dropout: float = 0.0
-
-    @property
-    def scale(self) -> float:
-        return self.alpha / self.rank
-
-
-@dataclass(frozen=True)
 class StoredModel:
     name: str  # what finds the base weights again: a hub name or an absolute path
     config: Mapping[str, Any]  # config.json
@@ -71,3 +55,14 @@ class StoredModel:
     revision: str | None = None  # the commit, for a model on the hub
     adapter: Adapter | None = None
     gguf_metadata: Mapping[str, GGUFValue] = field(default_factory=dict)  # where the base is a GGUF
+
+
+def stop_ids(stored: StoredModel) -> list[int]:
+    """Every token that ends a reply, by any of the model's three accounts."""
+    accounts = (
+        stored.generation_config.get("eos_token_id"),
+        stored.config.get("eos_token_id"),
+        stored.tokenizer.eos_token_id,
+    )
+    ids = [token for account in accounts for token in (account if isinstance(account, list) else [account])]
+    return list(dict.fromkeys(token for token in ids if token is not None))

@@ -1,0 +1,87 @@
+"""The files of families that transformers computes. It alone knows how their names map to its modules."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from zenith.formats.stored import LazyWeights, StoredModel
+from zenith.formats.tensor_files import read_shapes
+from zenith.kernels.quantized import dense
+from zenith.spec.errors import InputError, first_line
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+def check_supported(name: str, config: Mapping[str, Any]) -> None:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    kind = config.get("model_type")
+    masked = any(architecture.endswith("ForMaskedLM") for architecture in config.get("architectures") or ())
+    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or masked or config.get("is_encoder_decoder"):
+        raise InputError(
+            f"{name} is of type {kind}, which is not a causal language model that transformers knows. "
+            "A newer transformers may know it; Zenith never runs a model's own code."
+        )
+
+
+def read_weights(folder: Path, files: Callable[[], list[Path]]) -> LazyWeights:
+    """The module's parameters and buffers, by the names that they have there."""
+
+    @cache
+    def tensors() -> dict[str, Tensor]:
+        from transformers import AutoModelForCausalLM
+
+        for file in files():
+            read_shapes(file)  # names a damaged one
+        try:
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                folder, dtype="auto", use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            )
+        except (OSError, ValueError, RuntimeError) as error:
+            raise InputError(f"transformers cannot load {folder}: {first_line(error)}.") from error
+        module, report = loaded
+        if report["missing_keys"]:
+            raise InputError(f"{folder} lacks the weight {min(report['missing_keys'])}. Download it again.")
+        tied = dict(module.named_parameters(remove_duplicate=False)).keys() - dict(module.named_parameters())
+        return {name: tensor for name, tensor in module.state_dict().items() if name not in tied}
+
+    return LazyWeights(
+        lambda: {name: tuple(x.shape) for name, x in tensors().items()}, lambda name: tensors()[name]
+    )
+
+
+def build_module(stored: StoredModel, dtype: torch.dtype) -> "PreTrainedModel":
+    """Its own dropout is off: that draws on a generator, and a step must depend on its samples alone."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+
+    config = AutoConfig.for_model(**stored.config)
+    kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if kind.config_class is type(config.get_text_config()):
+        config = config.get_text_config()
+    for key, value in config.get_text_config().to_dict().items():
+        if isinstance(value, float) and ("drop" in key or "jitter" in key):
+            setattr(config.get_text_config(), key, 0.0)
+    tensors = {
+        name: dense(weight, dtype) if _is_float(weight) else weight for name, weight in stored.weights.items()
+    }
+    module: PreTrainedModel = kind.from_pretrained(None, config=config, state_dict=tensors, dtype=dtype)
+    return module
+
+
+def write_weights(stored: StoredModel, folder: Path, dtype: torch.dtype) -> None:
+    try:
+        build_module(stored, dtype).save_pretrained(folder)
+    except SafetensorError as error:
+        raise OSError(first_line(error)) from error
+    for file in folder.glob("*.safetensors"):
+        file.chmod((folder / "config.json").stat().st_mode)  # safetensors ignores the umask
+
+
+def _is_float(weight: object) -> bool:
+    return not isinstance(weight, Tensor) or weight.is_floating_point()

@@ -1,0 +1,58 @@
+"""Turns a stored model into one that runs, reading a tensor at a time."""
+
+import logging
+
+import torch
+from torch import nn
+
+from zenith.formats.foreign import build_module
+from zenith.formats.stored import StoredModel
+from zenith.kernels.plain import Kernels
+from zenith.kernels.quantized import dense
+from zenith.model.adapter import attach
+from zenith.model.decoder import Decoder
+from zenith.model.language_model import LanguageModel
+from zenith.spec.errors import InputError
+from zenith.spec.shape import ModelShape, shape_of
+
+logger = logging.getLogger(__name__)
+
+
+def load_model(stored: StoredModel, kernels: Kernels) -> LanguageModel:
+    """For inference: the frozen base with its adapter on."""
+    model = load_base(stored, kernels, trainable=False)
+    if stored.adapter is not None:
+        attach(model, stored.adapter)
+    return model.requires_grad_(False)
+
+
+def load_base(stored: StoredModel, kernels: Kernels, *, trainable: bool) -> LanguageModel:
+    """Weights that train are f32, since bf16 would round small updates away."""
+    dtype = torch.float32 if trainable else kernels.dtype
+    shape = shape_of(stored.config)
+    model = _load_decoder(stored, shape, kernels, dtype) if shape else _load_foreign(stored, kernels, dtype)
+    return model.requires_grad_(trainable)
+
+
+def _load_decoder(stored: StoredModel, shape: ModelShape, kernels: Kernels, dtype: torch.dtype) -> Decoder:
+    model = Decoder(kernels, shape)
+    sizes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    for name in sorted(sizes.keys() | stored.weights.keys()):
+        if sizes.get(name) != (found := stored.weights.shapes.get(name)):
+            raise InputError(
+                f"The weights of {stored.name} do not match its config: {name} is {found or 'missing'}, "
+                f"and should be {sizes.get(name) or 'absent'}."
+            )
+    for name, size in sizes.items():
+        values = dense(stored.weights[name], dtype if len(size) == 2 else torch.float32)
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, nn.Parameter(values.to(kernels.device, copy=True)))
+    return model
+
+
+def _load_foreign(stored: StoredModel, kernels: Kernels, dtype: torch.dtype) -> LanguageModel:
+    from zenith.model.foreign import ForeignModel  # imports transformers' modelling code, which is slow
+
+    kind = stored.config["model_type"]
+    logger.warning("This %s model runs through transformers' own module, a sample at a time.", kind)
+    return ForeignModel(kernels, build_module(stored, dtype)).to(kernels.device)

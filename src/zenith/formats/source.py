@@ -1,0 +1,71 @@
+"""Finds out what a MODEL argument names, and opens it without reading its weights."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from zenith.formats import hub, huggingface, peft
+from zenith.formats.merge import merged
+from zenith.formats.stored import StoredModel
+from zenith.runs.folder import RunFolder
+from zenith.spec.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_MOST_ADAPTERS = 16  # stacked on one another; more can only be a circle
+
+
+def open_model(name: str, revision: str | None = None) -> StoredModel:
+    """A run folder stands for its final model, or else for its adapter."""
+    return _open(name, revision, depth=0)
+
+
+def open_adapter(name: str, base: StoredModel | None = None) -> StoredModel:
+    """A run's or a PEFT adapter, not merged, on its own base unless `base` is given."""
+    folder, _ = _locate(name, None)
+    if RunFolder(folder).holds_run():
+        folder = RunFolder(folder).adapter
+    if not (folder / peft.CONFIG).is_file():
+        raise InputError(f"{name} holds no adapter. Give a PEFT folder, or a finished run that used LoRA.")
+    return peft.put_on(base or _base_of(folder, depth=0), folder)
+
+
+def as_base(stored: StoredModel, name: str) -> StoredModel:
+    """An adapted model as a base in its own right, which `name` finds again."""
+    if stored.adapter is None:
+        return stored
+    path = Path(name).expanduser()
+    return replace(merged(stored), name=str(path.resolve()) if path.exists() else name, revision=None)
+
+
+def _open(name: str, revision: str | None, depth: int) -> StoredModel:
+    folder, commit = _locate(name, revision)
+    if (run := RunFolder(folder)).holds_run():
+        return _open(str(run.result()), None, depth)
+    if (folder / peft.CONFIG).is_file():
+        return peft.put_on(_base_of(folder, depth), folder)
+    if not (folder / huggingface.CONFIG).is_file():
+        raise InputError(f"{name} is not a model, an adapter or a run: it has no {huggingface.CONFIG}.")
+    return huggingface.read_model(folder, name if commit else str(folder), commit)
+
+
+def _base_of(adapter_folder: Path, depth: int) -> StoredModel:
+    name, revision = peft.read_base(adapter_folder)
+    if depth == _MOST_ADAPTERS:
+        raise InputError(f"The adapter in {adapter_folder} is its own base. Correct its {peft.CONFIG}.")
+    return as_base(_open(name, revision, depth + 1), name)
+
+
+def _locate(name: str, revision: str | None) -> tuple[Path, str | None]:
+    """The local folder, and its commit if it is the hub's."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        if revision is not None:
+            logger.warning("revision has no effect, since %s is a local folder.", name)
+        return path.resolve(), None
+    if path.exists():
+        raise InputError(f"{name} is a file. Give the folder that holds the model and its config.json.")
+    if not name or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise InputError(f"The model {name} does not exist. Check the path.")
+    folder = hub.fetch(name, revision)
+    return folder, folder.name

@@ -1,0 +1,64 @@
+"""safetensors files, read a tensor at a time and written a shard at a time."""
+
+import errno
+import hashlib
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from zenith.spec.errors import InputError, first_line
+
+SHARD_BYTES = 1 << 30
+
+
+def read_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    try:
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            return {name: tuple(file.get_slice(name).get_shape()) for name in names}
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{path} cannot be read ({first_line(error)}). Copy or download it again.") from None
+
+
+def read_tensor(path: Path, name: str) -> Tensor:
+    """A view of the mapped file. It has a mapping to itself, so its pages are let go when it is."""
+    with safe_open(path, "pt") as file:
+        tensor: Tensor = file.get_tensor(name)
+        return tensor
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # safetensors makes its files private, whatever the umask
+    try:
+        plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+        save_file(plain, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        code = re.search(r"os error (\d+)", str(error))
+        raise OSError(int(code[1]) if code else errno.EIO, first_line(error), str(path)) from error
+    path.chmod(mode)
+
+
+def in_shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """Groups a stream of tensors. Each group is emptied before the next is gathered."""
+    shard: dict[str, Tensor] = {}
+    for name, tensor in tensors:
+        if shard and sum(held.nbytes for held in shard.values()) + tensor.nbytes > SHARD_BYTES:
+            yield shard
+            shard.clear()
+        shard[name] = tensor
+    if shard:
+        yield shard
+
+
+def checksum(path: Path) -> str:
+    """SHA-256. The hub's cache names a large file by it, which saves reading the file."""
+    stored_as = path.resolve()
+    if stored_as.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", stored_as.name):
+        return stored_as.name
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

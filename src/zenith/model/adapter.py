@@ -1,0 +1,121 @@
+"""LoRA adapters: making a new one, putting one on a model, and taking it off again as plain tensors."""
+
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import cast
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from zenith.kernels.dropout import channel_keys
+from zenith.kernels.quantized import Weight, dense
+from zenith.model.language_model import LanguageModel
+from zenith.model.linear import Dropout, LoRA
+from zenith.model.vocabulary import TokenRows
+from zenith.spec.errors import InputError, did_you_mean
+
+ALL_LINEAR = "all-linear"  # PEFT's word
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """Each adapted layer computes with `weight + alpha / rank * b @ a`."""
+
+    rank: int
+    alpha: float
+    factors: Mapping[str, tuple[Tensor, Tensor]]  # layer name -> a [rank, in], b [out, rank]
+    token_ids: tuple[int, ...] = ()  # tokens whose embedding and head rows were trained
+    token_rows: Mapping[str, Tensor] = field(default_factory=dict)  # layer name -> those rows, whole
+    dropout: float = 0.0
+    transposed: bool = False  # the base stores these layers as [in, out], as GPT-2 does
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+
+def select_layers(names: Sequence[str], targets: Sequence[str] | None) -> list[str]:
+    """The layers whose names end in one of `targets`, as PEFT matches them."""
+    if not targets or ALL_LINEAR in targets:
+        return list(names)
+    for target in targets:
+        if not any(_matches(name, target) for name in names):
+            kinds = sorted({name.rpartition(".")[2] for name in names})
+            raise InputError(
+                f"lora_target_modules: {target} is not a layer that takes an adapter."
+                f"{did_you_mean(target, kinds)} This model has {', '.join(kinds)}."
+            )
+    return [name for name in names if any(_matches(name, target) for target in targets)]
+
+
+def new_adapter(model: LanguageModel, layers: Sequence[str], rank: int, alpha: float, seed: int) -> Adapter:
+    """One that changes nothing yet. Each `a` derives from the seed and its layer's name alone."""
+    factors = {}
+    for name in layers:
+        layer = model.linear(name)
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+        bound = 1 / math.sqrt(layer.inputs)  # PEFT's
+        a = torch.empty(rank, layer.inputs).uniform_(-bound, bound, generator=generator)
+        factors[name] = a, torch.zeros(layer.outputs, rank)
+    transposed = any(getattr(model.linear(name), "transposed", False) for name in layers)
+    return Adapter(rank, alpha, factors, transposed=transposed)
+
+
+def with_token_rows(adapter: Adapter, model: LanguageModel, token_ids: Sequence[int]) -> Adapter:
+    """The adapter, also training these tokens' rows, from where the base has them."""
+    added = tuple(token for token in token_ids if token not in adapter.token_ids)
+    if not added:
+        return adapter
+    rows = {}
+    for name, table in model.token_tables().items():
+        weight = cast(Weight, table.weight)
+        rows[name] = dense(weight[torch.tensor(adapter.token_ids + added)]).detach().cpu()
+        if name in adapter.token_rows:
+            rows[name][: len(adapter.token_ids)] = adapter.token_rows[name]
+    return replace(adapter, token_ids=adapter.token_ids + added, token_rows=rows)
+
+
+@torch.no_grad()
+def untrained_tokens(model: LanguageModel, token_ids: Sequence[int]) -> list[int]:
+    """Those whose rows are zero, or the twin of another token's: all that a base never saw drift alike."""
+    if not token_ids:
+        return []
+    untrained = torch.zeros(len(token_ids), dtype=torch.bool)
+    for table in model.token_tables().values():
+        weight = cast(Weight, table.weight)
+        rows = dense(weight[torch.tensor(token_ids)])
+        twins, lengths = 0 * untrained, []
+        for start in range(0, weight.shape[0], 8192):
+            others = dense(weight[start : start + 8192])
+            likeness = functional.normalize(rows) @ functional.normalize(others).T
+            twins += (likeness > 0.999).sum(1).cpu()
+            lengths.append(others.norm(dim=1))
+        untrained |= (twins > 1) | (rows.norm(dim=1) < 0.01 * torch.cat(lengths).median()).cpu()
+    return [token for token, unseen in zip(token_ids, untrained, strict=True) if unseen]
+
+
+def attach(model: LanguageModel, adapter: Adapter) -> Adapter:
+    """Puts a copy of the adapter on the model. The adapter returned shares its tensors as they train."""
+    device, layers, tables = model.kernels.device, set(model.linear_names()), model.token_tables()
+
+    def own(tensor: Tensor) -> Tensor:
+        return tensor.to(device, torch.float32, copy=True).contiguous()
+
+    factors = {name: (own(a), own(b)) for name, (a, b) in adapter.factors.items()}
+    for name, (a, b) in factors.items():
+        layer = model.linear(name) if name in layers else None
+        if layer is None or (a.shape[1], len(b)) != (layer.inputs, layer.outputs):
+            raise InputError(f"The adapter's layer {name} does not fit its base model. Is it the right base?")
+        dropout = Dropout(adapter.dropout, channel_keys(name, layer.inputs).to(device))
+        layer.lora = LoRA(a, b, adapter.scale, dropout if adapter.dropout else None)
+    rows = {name: own(rows) for name, rows in adapter.token_rows.items() if name in tables}
+    for name in rows:
+        model.train_token_rows(name, TokenRows(torch.tensor(adapter.token_ids, device=device), rows[name]))
+    return replace(adapter, factors=factors, token_rows=rows)
+
+
+def _matches(name: str, target: str) -> bool:
+    return name == target or name.endswith(f".{target}")

@@ -1,0 +1,64 @@
+"""Samples laid end to end for one pass through the model: no padding, and their boundaries kept."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from zenith.spec.sample import NO_TARGET, Sample
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    tokens: Tensor  # [T]
+    positions: Tensor  # [T], each within its own sample
+    bounds: Tensor  # [samples + 1], on the CPU
+    predicting: Tensor  # the indices of the tokens that a target follows
+    targets: Tensor  # and those targets
+    dropout_keys: Tensor | None = None  # [T]; without them nothing is dropped
+
+    @classmethod
+    def of(
+        cls, samples: Sequence[Sample], device: torch.device, dropout_keys: Sequence[Tensor] | None = None
+    ) -> "MicroBatch":
+        following = np.concatenate([np.append(sample.labels[1:], NO_TARGET) for sample in samples])
+        predicting = np.flatnonzero(following != NO_TARGET)
+        columns = (
+            np.concatenate([sample.input_ids for sample in samples]),
+            np.concatenate([np.arange(len(sample)) for sample in samples]),
+            predicting,
+            following[predicting],
+        )
+        tokens, positions, indices, targets = (torch.from_numpy(x).to(device, torch.long) for x in columns)
+        bounds = torch.tensor([0, *map(len, samples)]).cumsum(0)
+        keys = None if dropout_keys is None else torch.cat(list(dropout_keys)).to(device)
+        return cls(tokens, positions, bounds, indices, targets, keys)
+
+    @property
+    def lengths(self) -> list[int]:
+        return self.bounds.diff().tolist()
+
+
+@dataclass(frozen=True)
+class PassLimit:
+    """How much goes into one micro-batch. A sample over the token limit goes alone."""
+
+    tokens: int
+    samples: int | None = None
+
+    def pack(self, samples: Sequence[Sample]) -> Iterator[list[int]]:
+        """Indices into `samples`, longest first into the first pass with room."""
+        passes: list[list[int]] = []
+        room: list[int] = []
+        for index in sorted(range(len(samples)), key=lambda index: -len(samples[index])):
+            length = len(samples[index])
+            fits = (n for n, left in enumerate(room) if length <= left and len(passes[n]) != self.samples)
+            chosen = next(fits, len(passes))
+            if chosen == len(passes):
+                passes.append([])
+                room.append(self.tokens)
+            passes[chosen].append(index)
+            room[chosen] -= length
+        return iter(passes)

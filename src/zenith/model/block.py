@@ -1,0 +1,129 @@
+"""One layer of the decoder: attention and an MLP around an f32 residual stream.
+
+A layer takes and returns the stream and the update that is still to be added to it, because adding is
+cheapest inside the norm that comes next.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from zenith.kernels.plain import Kernels, attend
+from zenith.model.batch import MicroBatch
+from zenith.model.linear import Linear, Projection
+from zenith.spec.shape import ModelShape
+
+
+class KeyValues:
+    """What one layer remembers of one sample during generation."""
+
+    def __init__(self) -> None:
+        self._buffer = torch.empty(0)  # [keys and values, capacity, G, D]
+        self._length = 0
+
+    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        start, self._length = self._length, self._length + len(k)
+        if start == 0 or self._length > self._buffer.shape[1]:
+            grown = k.new_empty(2, self._length * 3 // 2 + 64, *k.shape[1:])
+            if start:
+                grown[:, :start] = self._buffer[:, :start]
+            self._buffer = grown
+        keys, values = self._buffer[:, : self._length]
+        keys[start:], values[start:] = k, v
+        return keys, values
+
+
+@dataclass(frozen=True)
+class LayerInputs:
+    """What a layer needs besides the stream."""
+
+    batch: MicroBatch
+    angles: tuple[Tensor, Tensor]
+    memories: list[KeyValues] | None = None  # one per sample, during generation
+
+
+class Norm(nn.Module):
+    def __init__(self, kernels: Kernels, shape: ModelShape, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(width, device="meta"))
+        self._kernels, self._eps, self._offset = kernels, shape.norm_eps, shape.family.norm_offset
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._kernels.rms_norm(x, self._multiplier(), self._eps)
+
+    def after_adding(self, residual: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
+        return self._kernels.add_rms_norm(residual, update, self._multiplier(), self._eps)
+
+    def _multiplier(self) -> Tensor:
+        return self.weight + self._offset if self._offset else self.weight
+
+
+class Attention(nn.Module):
+    def __init__(self, kernels: Kernels, shape: ModelShape, window: int | None) -> None:
+        super().__init__()
+        width, size = shape.hidden_size, shape.head_dim
+        self.q_proj = Linear(width, shape.heads * size, shape.qkv_bias)
+        self.k_proj = Linear(width, shape.kv_heads * size, shape.qkv_bias)
+        self.v_proj = Linear(width, shape.kv_heads * size, shape.qkv_bias)
+        self.o_proj = Linear(shape.heads * size, width, shape.output_bias)
+        self.q_norm = Norm(kernels, shape, size) if shape.family.qk_norm else nn.Identity()
+        self.k_norm = Norm(kernels, shape, size) if shape.family.qk_norm else nn.Identity()
+        self._qkv = Projection(kernels, self.q_proj, self.k_proj, self.v_proj)
+        self._output = Projection(kernels, self.o_proj)
+        self._kernels, self._shape, self._window = kernels, shape, window
+
+    def forward(self, x: Tensor, inputs: LayerInputs) -> Tensor:
+        shape, batch = self._shape, inputs.batch
+        qkv = self._qkv(x, batch.dropout_keys).view(len(x), -1, shape.head_dim)
+        q, k, v = qkv.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
+        q = self._kernels.rotate(self.q_norm(q), *inputs.angles)
+        k = self._kernels.rotate(self.k_norm(k), *inputs.angles)
+        if inputs.memories is None:
+            mixed = self._kernels.attention(q, k, v, batch.bounds, shape.attention_scale, self._window)
+        else:
+            samples = zip(inputs.memories, *(part.split(batch.lengths) for part in (q, k, v)), strict=True)
+            mixed = torch.cat([self._recall(*sample) for sample in samples])
+        return self._output(mixed.flatten(1), batch.dropout_keys)
+
+    def _recall(self, memory: KeyValues, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return attend(q, *memory.extend(k, v), self._shape.attention_scale, self._window)
+
+
+class Mlp(nn.Module):
+    def __init__(self, kernels: Kernels, shape: ModelShape) -> None:
+        super().__init__()
+        self.gate_proj = Linear(shape.hidden_size, shape.intermediate_size, shape.mlp_bias)
+        self.up_proj = Linear(shape.hidden_size, shape.intermediate_size, shape.mlp_bias)
+        self.down_proj = Linear(shape.intermediate_size, shape.hidden_size, shape.mlp_bias)
+        self._gate_up = Projection(kernels, self.gate_proj, self.up_proj)
+        self._down = Projection(kernels, self.down_proj)
+        self._kernels, self._activation = kernels, shape.activation
+
+    def forward(self, x: Tensor, inputs: LayerInputs) -> Tensor:
+        keys = inputs.batch.dropout_keys
+        return self._down(self._kernels.gate(self._gate_up(x, keys), self._activation), keys)
+
+
+class Block(nn.Module):
+    def __init__(self, kernels: Kernels, shape: ModelShape, window: int | None) -> None:
+        super().__init__()
+        self.self_attn = Attention(kernels, shape, window)
+        self.mlp = Mlp(kernels, shape)
+        self.input_layernorm = Norm(kernels, shape, shape.hidden_size)
+        self.post_attention_layernorm = Norm(kernels, shape, shape.hidden_size)
+        self._sandwich = shape.family.sandwich_norm
+        if self._sandwich:
+            self.pre_feedforward_layernorm = Norm(kernels, shape, shape.hidden_size)
+            self.post_feedforward_layernorm = Norm(kernels, shape, shape.hidden_size)
+
+    def forward(self, residual: Tensor, update: Tensor, inputs: LayerInputs) -> tuple[Tensor, Tensor]:
+        residual, x = self.input_layernorm.after_adding(residual, update)
+        update = self.self_attn(x, inputs)
+        if not self._sandwich:
+            residual, x = self.post_attention_layernorm.after_adding(residual, update)
+            return residual, self.mlp(x, inputs)
+        residual, x = self.pre_feedforward_layernorm.after_adding(
+            residual, self.post_attention_layernorm(update)
+        )
+        return residual, self.post_feedforward_layernorm(self.mlp(x, inputs))

@@ -1,0 +1,102 @@
+"""Our one decoder. Its modules carry Hugging Face's names, and are born on the meta device."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from zenith.kernels.head import Head, head_logits, head_loss, head_losses
+from zenith.kernels.plain import Kernels
+from zenith.model.batch import MicroBatch
+from zenith.model.block import Block, KeyValues, LayerInputs, Norm
+from zenith.model.language_model import LanguageModel, Memory
+from zenith.model.linear import Linear
+from zenith.model.rope import RopeTable
+from zenith.model.vocabulary import TokenRows, TokenTable
+from zenith.spec.shape import ModelShape
+
+
+class Trunk(nn.Module):
+    """From tokens to the last hidden states."""
+
+    def __init__(self, kernels: Kernels, shape: ModelShape) -> None:
+        super().__init__()
+        self.embed_tokens = TokenTable(kernels, shape.vocab_size, shape.hidden_size)
+        self.layers = nn.ModuleList(Block(kernels, shape, layer.window) for layer in shape.layers)
+        self.norm = Norm(kernels, shape, shape.hidden_size)
+        self.recompute = False
+        self._kernels, self._shape = kernels, shape
+        ropes = {layer.rope for layer in shape.layers}
+        self._ropes = {rope: RopeTable(rope, shape.head_dim, shape.context_length) for rope in ropes}
+
+    def forward(self, batch: MicroBatch, memories: Sequence[list[KeyValues]] | None = None) -> Tensor:
+        """Returns the states at `batch.predicting` alone."""
+        residual = self.embed_tokens(batch.tokens)
+        if self._shape.family.scaled_embedding:
+            residual = residual * self._shape.hidden_size**0.5
+        update = torch.zeros_like(residual, dtype=self._kernels.dtype)
+        angles = {rope: table.at(batch.positions) for rope, table in self._ropes.items()}
+        for index, (block, layer) in enumerate(zip(self.layers, self._shape.layers, strict=True)):
+            remembered = None if memories is None else [memory[index] for memory in memories]
+            inputs = LayerInputs(batch, angles[layer.rope], remembered)
+            if self.recompute and torch.is_grad_enabled():
+                residual, update = checkpoint(
+                    block, residual, update, inputs, use_reentrant=False, preserve_rng_state=False
+                )
+            else:
+                residual, update = block(residual, update, inputs)
+        return self.norm.after_adding(residual, update)[1].index_select(0, batch.predicting)
+
+
+class Decoder(LanguageModel):
+    def __init__(self, kernels: Kernels, shape: ModelShape) -> None:
+        super().__init__(kernels)
+        self.shape = shape
+        self.model = Trunk(kernels, shape)
+        self.lm_head = None if shape.tied else TokenTable(kernels, shape.vocab_size, shape.hidden_size)
+
+    def loss(self, batch: MicroBatch) -> Tensor:
+        return head_loss(self.kernels, self.model(batch), self._head(), batch.targets)
+
+    @torch.no_grad()
+    def target_losses(self, batch: MicroBatch) -> Tensor:
+        return head_losses(self.kernels, self.model(batch), self._head(), batch.targets)
+
+    @torch.no_grad()
+    def logits(self, batch: MicroBatch) -> Tensor:
+        return head_logits(self.kernels, self.model(batch), self._head()).float()
+
+    @torch.no_grad()
+    def read(self, memories: Sequence[Memory], tokens: Sequence[Sequence[int]]) -> Tensor:
+        positions = []
+        for memory, more in zip(memories, tokens, strict=True):
+            memory.state = memory.state or [KeyValues() for _ in self.shape.layers]
+            positions.append(np.arange(len(more)) + len(memory.tokens))
+            memory.tokens += more
+        bounds = torch.tensor([0, *map(len, tokens)]).cumsum(0)
+        flat = (torch.tensor(np.concatenate(x), device=self.kernels.device) for x in (tokens, positions))
+        last = (bounds[1:] - 1).to(self.kernels.device)
+        batch = MicroBatch(next(flat), next(flat), bounds, predicting=last, targets=last[:0])
+        hidden = self.model(batch, [memory.state for memory in memories])
+        return head_logits(self.kernels, hidden, self._head()).float()
+
+    def checkpoint_layers(self) -> None:
+        self.model.recompute = True
+
+    def linear_names(self) -> list[str]:
+        return [name for name, module in self.named_modules() if isinstance(module, Linear)]
+
+    def linear(self, name: str) -> Linear:
+        return cast(Linear, self.get_submodule(name))
+
+    def token_tables(self) -> dict[str, nn.Module]:
+        return {name: module for name, module in self.named_modules() if isinstance(module, TokenTable)}
+
+    def train_token_rows(self, table: str, rows: TokenRows) -> None:
+        self.get_submodule(table).trained = rows
+
+    def _head(self) -> Head:
+        return (self.model.embed_tokens if self.lm_head is None else self.lm_head).as_head()

@@ -1,0 +1,199 @@
+"""Any other family, through transformers' own module: it works the day it appears, only more slowly.
+
+Each sample has a forward pass to itself, since packing leaks between samples in such modules.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+from zenith.kernels.head import Head, head_loss, head_losses
+from zenith.kernels.plain import Kernels
+from zenith.model.batch import MicroBatch
+from zenith.model.language_model import LanguageModel, Memory
+from zenith.model.linear import Linear, Projection
+from zenith.model.vocabulary import TokenRows
+from zenith.spec.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+class StandInLinear(Linear):
+    """Takes the place of an `nn.Linear`, or of GPT-2's `Conv1D` with its transposed weight."""
+
+    def __init__(self, kernels: Kernels, original: nn.Linear | Conv1D) -> None:
+        self.transposed = isinstance(original, Conv1D)
+        weight = original.weight.T.contiguous() if self.transposed else original.weight
+        super().__init__(weight.shape[1], weight.shape[0], bias=False)
+        self.weight, self.bias = nn.Parameter(weight, requires_grad=False), original.bias
+        self.dropout_keys: Tensor | None = None
+        self._dtype, self._projection = kernels.dtype, Projection(kernels, self)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows, keys = x.reshape(-1, self.inputs).to(self._dtype), self.dropout_keys
+        if keys is not None and len(keys) != len(rows):  # an expert, say, sees only some of the tokens
+            keys = keys[torch.arange(len(rows), device=keys.device) % len(keys)]
+        return self._projection(rows, keys).view(*x.shape[:-1], self.outputs)
+
+
+class ForeignModel(LanguageModel):
+    def __init__(self, kernels: Kernels, module: "PreTrainedModel") -> None:
+        super().__init__(kernels)
+        self.module = module
+        self.token_rows = nn.ModuleDict()
+        self._stand_ins: list[StandInLinear] = []
+
+    def loss(self, batch: MicroBatch) -> Tensor:
+        total = torch.zeros((), device=self.kernels.device)
+        for tokens, predicting, targets, keys in _samples(batch):
+            for layer in self._stand_ins:
+                layer.dropout_keys = keys
+            if self._head_is_plain:
+                total = total + head_loss(
+                    self.kernels, self._hidden(tokens)[predicting], self._head(), targets
+                )
+            else:
+                logits = self._logits(tokens)[predicting]
+                total = total + functional.cross_entropy(logits, targets, reduction="sum")
+        return total
+
+    @torch.no_grad()
+    def target_losses(self, batch: MicroBatch) -> Tensor:
+        self._drop_nothing()
+        if not self._head_is_plain:
+            return functional.cross_entropy(self.logits(batch), batch.targets, reduction="none")
+        hidden = torch.cat([self._hidden(tokens)[predicting] for tokens, predicting, *_ in _samples(batch)])
+        return head_losses(self.kernels, hidden, self._head(), batch.targets)
+
+    @torch.no_grad()
+    def logits(self, batch: MicroBatch) -> Tensor:
+        self._drop_nothing()
+        return torch.cat([self._logits(tokens)[predicting] for tokens, predicting, *_ in _samples(batch)])
+
+    @torch.no_grad()
+    def read(self, memories: Sequence[Memory], tokens: Sequence[Sequence[int]]) -> Tensor:
+        self._drop_nothing()
+        was_training = self.module.training
+        self.module.eval()  # a layer that checkpoints in training keeps no cache
+        logits = []
+        for memory, more in zip(memories, tokens, strict=True):
+            memory.tokens += more
+            unread = torch.tensor(memory.tokens if memory.state is None else more, device=self.kernels.device)
+            cache = {} if memory.state is None else {"cache": memory.state}
+            output = self._call(self.module, unread, use_cache=True, **cache)
+            memory.state = output.get("cache")
+            logits.append(output.logits[0, -1].float())
+        self.module.train(was_training)
+        return torch.stack(logits)
+
+    def checkpoint_layers(self) -> None:
+        if not self.module.supports_gradient_checkpointing:
+            kind = self.module.config.model_type
+            raise InputError(f"transformers' {kind} has no gradient checkpointing. Leave that setting out.")
+        self.module.activation_checkpointing_enable({"use_reentrant": False})
+        self.module.train()
+
+    def linear_names(self) -> list[str]:
+        head = self.module.get_output_embeddings()
+        kinds = nn.Linear, Conv1D, StandInLinear
+        return [
+            name for name, layer in self.module.named_modules() if type(layer) in kinds and layer is not head
+        ]
+
+    def linear(self, name: str) -> Linear:
+        layer = self.module.get_submodule(name)
+        if not isinstance(layer, StandInLinear):
+            assert isinstance(layer, nn.Linear | Conv1D)
+            layer = StandInLinear(self.kernels, layer)
+            self.module.set_submodule(name, layer)
+            self._stand_ins.append(layer)
+        return layer
+
+    def token_tables(self) -> dict[str, nn.Module]:
+        embedding, head = self.module.get_input_embeddings(), self.module.get_output_embeddings()
+        tables = [embedding] if head.weight is embedding.weight else [embedding, head]
+        return {name: table for table in tables for name, x in self.module.named_modules() if x is table}
+
+    def train_token_rows(self, table: str, rows: TokenRows) -> None:
+        embedding, head = self.module.get_input_embeddings(), self.module.get_output_embeddings()
+        weight = cast(Tensor, self.module.get_submodule(table).weight)
+        scale = getattr(embedding, "embed_scale", 1.0)
+
+        def replace_embeddings(_: nn.Module, inputs: tuple[Tensor], embedded: Tensor) -> Tensor:
+            return rows.replace_embeddings(inputs[0], embedded / scale) * scale
+
+        def replace_logits(_: nn.Module, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
+            change = functional.linear(inputs[0], (rows.rows - weight[rows.token_ids]).to(inputs[0].dtype))
+            return logits.index_add(-1, rows.token_ids, change.to(logits.dtype))
+
+        if weight is embedding.weight:
+            self.token_rows["embedding"] = rows
+            embedding.register_forward_hook(replace_embeddings)
+        if weight is head.weight:
+            self.token_rows["head"] = rows
+            head.register_forward_hook(replace_logits)
+
+    def named_weights(self) -> dict[str, nn.Parameter]:
+        return {name.removeprefix("module."): weight for name, weight in self.named_parameters()}
+
+    @cached_property
+    @torch.no_grad()
+    def _head_is_plain(self) -> bool:
+        """Whether the logits are just hidden states times the head. Some families scale or cap them."""
+        head = self.module.get_output_embeddings()
+        if type(head) is not nn.Linear or head.bias is not None or self.module.base_model is self.module:
+            return False
+        tokens = torch.arange(8, device=self.kernels.device)
+        hidden = self._call(self.module.base_model, tokens)[0]
+        if hidden.shape[-1] != head.in_features:
+            return False
+        with self._autocast():
+            return torch.equal(head(hidden)[0].float(), self._logits(tokens))
+
+    def _head(self) -> Head:
+        weight = self.module.get_output_embeddings().weight.to(self.kernels.dtype)
+        if "head" not in self.token_rows:
+            return Head(weight)
+        trained = self.token_rows["head"]
+        assert isinstance(trained, TokenRows)
+        return Head(weight, trained.token_ids, trained.rows.to(self.kernels.dtype))
+
+    def _hidden(self, tokens: Tensor) -> Tensor:
+        hidden: Tensor = self._call(self.module.base_model, tokens)[0]
+        return hidden[0].to(self.kernels.dtype)
+
+    def _logits(self, tokens: Tensor) -> Tensor:
+        logits: Tensor = self._call(self.module, tokens).logits
+        return logits[0].float()
+
+    def _call(self, module: nn.Module, tokens: Tensor, use_cache: bool = False, **options: Any) -> Any:
+        with self._autocast():
+            return module(input_ids=tokens[None], use_cache=use_cache, **options)
+
+    def _autocast(self) -> torch.autocast:
+        mixed = self.kernels.dtype != torch.float32
+        return torch.autocast(self.kernels.device.type, torch.bfloat16, enabled=mixed)
+
+    def _drop_nothing(self) -> None:
+        for layer in self._stand_ins:
+            layer.dropout_keys = None
+
+    @property
+    def samples_per_pass(self) -> int | None:
+        return 1  # a layer recomputed in the backward pass must find its own sample's dropout keys
+
+
+def _samples(batch: MicroBatch) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor | None]]:
+    """Each sample's tokens, the positions that predict, their targets, and its dropout keys."""
+    start = 0
+    for end in batch.bounds[1:].tolist():
+        mine = (start <= batch.predicting) & (batch.predicting < end)
+        keys = None if batch.dropout_keys is None else batch.dropout_keys[start:end]
+        yield batch.tokens[start:end], batch.predicting[mine] - start, batch.targets[mine], keys
+        start = end

@@ -1,0 +1,72 @@
+"""The angles of rotary position embeddings, under each way of stretching them to a longer context."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zenith.spec.shape import Rope
+
+
+class RopeTable:
+    def __init__(self, rope: Rope, head_dim: int, context_length: int) -> None:
+        frequencies = 1.0 / rope.theta ** (torch.arange(0, head_dim, 2, device="cpu").float() / head_dim)
+        self.amplitude = 1.0
+        match rope.kind:
+            case "linear":
+                frequencies = frequencies / rope.scaling["factor"]
+            case "factors":  # how a GGUF stores Llama 3's scaling
+                frequencies = frequencies / torch.tensor(rope.scaling["factors"], device="cpu")
+            case "llama3":
+                frequencies = _llama3(frequencies, rope.scaling)
+            case "yarn":
+                factor = rope.scaling.get("factor") or context_length / _original_length(rope.scaling)
+                frequencies = _yarn(frequencies, rope, factor)
+                self.amplitude = _yarn_amplitude(rope.scaling, factor)
+        self.frequencies = frequencies
+
+    def at(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """cos and sin, f32 [T, D/2]."""
+        angles = positions[:, None].float() * self.frequencies.to(positions.device)
+        return angles.cos() * self.amplitude, angles.sin() * self.amplitude
+
+
+def _original_length(scaling: Mapping[str, Any]) -> int:
+    return int(scaling["original_max_position_embeddings"])
+
+
+def _llama3(frequencies: Tensor, scaling: Mapping[str, Any]) -> Tensor:
+    """Channels that turn often within the original context stay; slow ones are slowed by the factor."""
+    turns = _original_length(scaling) * frequencies / (2 * math.pi)
+    low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+    kept = ((turns - low) / (high - low)).clamp(0, 1) if high > low else (turns > high).float()
+    return torch.lerp(frequencies / scaling["factor"], frequencies, kept)
+
+
+def _yarn(frequencies: Tensor, rope: Rope, factor: float) -> Tensor:
+    """The same idea, with the blend linear in the channel's index."""
+    pairs = len(frequencies)
+
+    def channel_with(turns: float) -> float:
+        return pairs * math.log(_original_length(rope.scaling) / (2 * math.pi * turns), rope.theta)
+
+    first = channel_with(rope.scaling.get("beta_fast") or 32)
+    last = channel_with(rope.scaling.get("beta_slow") or 1)
+    if rope.scaling.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    slowed = ((torch.arange(pairs, device="cpu") - first) / ((last - first) or 1e-3)).clamp(0, 1)
+    return torch.lerp(frequencies, frequencies / factor, slowed)
+
+
+def _yarn_amplitude(scaling: Mapping[str, Any], factor: float) -> float:
+    def amplitude(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    if scaling.get("attention_factor") is not None:
+        return float(scaling["attention_factor"])
+    if scaling.get("mscale") and scaling.get("mscale_all_dim"):
+        return amplitude(scaling["mscale"]) / amplitude(scaling["mscale_all_dim"])
+    return amplitude(1)

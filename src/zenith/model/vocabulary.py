@@ -1,0 +1,45 @@
+"""The embedding and the head: a row per token, of which a few may train while the rest are frozen."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from zenith.kernels.head import Head
+from zenith.kernels.plain import Kernels
+from zenith.kernels.quantized import Weight
+from zenith.model.linear import as_one
+from zenith.model.stacking import Stack
+
+
+class TokenRows(nn.Module):
+    """Trained rows that stand in for some of a frozen table's."""
+
+    def __init__(self, token_ids: Tensor, rows: Tensor) -> None:
+        super().__init__()
+        self.token_ids, self.rows = token_ids, nn.Parameter(rows)
+
+    def replace_embeddings(self, tokens: Tensor, embedded: Tensor) -> Tensor:
+        matches = tokens[..., None] == self.token_ids
+        replacement = self.rows[matches.int().argmax(-1)]
+        return torch.where(matches.any(-1, keepdim=True), replacement.to(embedded.dtype), embedded)
+
+
+class TokenTable(nn.Module):
+    def __init__(self, kernels: Kernels, tokens: int, width: int) -> None:
+        super().__init__()
+        self.weight: Weight = nn.Parameter(torch.empty(tokens, width, device="meta"))
+        self.trained: TokenRows | None = None
+        self._kernels, self._stack = kernels, Stack(kernels.dtype)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        if isinstance(self.weight, Tensor):
+            embedded = functional.embedding(tokens, self.weight).float()
+        else:
+            embedded = self.weight[tokens].dequantize(torch.float32).to(tokens.device)
+        return embedded if self.trained is None else self.trained.replace_embeddings(tokens, embedded)
+
+    def as_head(self) -> Head:
+        weight = as_one(self._stack, [self.weight])
+        if self.trained is None:
+            return Head(weight)
+        return Head(weight, self.trained.token_ids, self.trained.rows.to(self._kernels.dtype))

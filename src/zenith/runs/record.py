@@ -1,0 +1,113 @@
+"""recipe.yaml: what a run was asked to be, what that resolved to, and what may change when it resumes."""
+
+import glob
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from zenith.runs.atomic import write_text
+from zenith.runs.folder import RunFolder
+from zenith.spec.defaults import ResolvedRecipe
+from zenith.spec.errors import InputError
+from zenith.spec.recipe import ComputeSettings, Recipe, RunSettings
+from zenith.spec.recipe_file import FORMAT_VERSION, read_document
+
+# These say where something is. Its content is what must stay the same, and the fingerprints hold that.
+LOCATIONS = ("base_model", "revision", "adapter", "train_data", "eval_data", "test_data", "chat_template")
+# How the run executes, and for how long. Every other setting makes it the run that it is.
+MAY_CHANGE = frozenset(
+    {*ComputeSettings.model_fields, *RunSettings.model_fields, *LOCATIONS}
+    | {"batch_size", "gradient_accumulation_steps", "epochs", "max_steps"}
+    | {"skip_bad_rows"}  # the remedy for a bad row met while streaming; it alters no earlier step
+) - {"eval_batches"}
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    asked: Mapping[str, Any]
+    resolved: ResolvedRecipe
+    fingerprints: Mapping[str, str]
+
+    @classmethod
+    def read(cls, run: RunFolder) -> "RunRecord":
+        document = read_document(run.recipe)
+        try:
+            return cls(
+                dict(document["asked"]),
+                ResolvedRecipe(**document["resolved"]),
+                dict(document["fingerprints"]),
+            )
+        except (KeyError, TypeError, ValueError, InputError) as error:
+            raise InputError(
+                f"{run.recipe} is damaged ({error}). Restore it, or pass another --output_dir."
+            ) from None
+
+    def write(self, run: RunFolder) -> None:
+        resolved = self.resolved.model_dump(mode="json")
+        document = {
+            "version": FORMAT_VERSION,
+            "asked": dict(self.asked),
+            "resolved": resolved
+            | {name: _absolute(resolved[name]) for name in LOCATIONS if name != "revision"},
+            "fingerprints": dict(self.fingerprints),
+        }
+        write_text(run.recipe, yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
+
+    def command(self) -> dict[str, Any]:
+        """The settings that were asked, with paths that hold from any working directory."""
+        resolved = self.resolved.model_dump(mode="json")
+        return {name: resolved[name] if name in LOCATIONS else value for name, value in self.asked.items()}
+
+    def continued_by(self, recipe: Recipe) -> Recipe:
+        """The recipe, with what Zenith chose at the first start in place of choosing again."""
+        chosen = {
+            name: value
+            for name, value in self.resolved.asked().items()
+            if getattr(recipe, name) is None and name not in self.asked
+        }
+        for name in ("batch_size", "max_steps"):  # these follow from settings that may have changed
+            chosen.pop(name, None)
+        if recipe.base_model and recipe.base_model != self.resolved.base_model:
+            chosen.pop("revision", None)
+        if not recipe.epochs and not recipe.max_steps:
+            chosen["max_steps"] = self.resolved.max_steps
+        return Recipe(**chosen | {"global_batch_size": self.resolved.global_batch_size} | recipe.asked())
+
+    def changes_to(self, later: "RunRecord", run: RunFolder) -> dict[str, str]:
+        """How `later` executes differently, by setting. Refuses one that is another run."""
+        before, after = self.resolved.model_dump(mode="json"), later.resolved.model_dump(mode="json")
+        changes = {
+            name: f"{name} was {before[name]} and is now {after[name]}"
+            for name in before
+            if before[name] != after[name] and name not in (*LOCATIONS, "output_dir")
+        }
+        refused = [change for name, change in changes.items() if name not in MAY_CHANGE]
+        if later.resolved.max_steps < self.resolved.max_steps:
+            refused.append(
+                f"it has {self.resolved.max_steps} steps and cannot shrink to {later.resolved.max_steps}"
+            )
+        refused += [
+            f"the content of {name} differs"
+            for name in sorted({*self.fingerprints, *later.fingerprints})
+            if self.fingerprints.get(name) != later.fingerprints.get(name)
+        ]
+        if refused:
+            raise InputError(
+                f"{run.path} holds another run: {'; '.join(refused)}. "
+                "Pass a new --output_dir, or --overwrite to move the old run aside."
+            )
+        return changes
+
+
+def _absolute(location: Any) -> Any:
+    """A hub name, or a template given as text, stays as it is."""
+    if isinstance(location, list):
+        return [_absolute(item) for item in location]
+    if not isinstance(location, str) or "{" in location:
+        return location
+    path = Path(location).expanduser()
+    is_local = path.exists() or next(glob.iglob(str(path), recursive=True), None)  # noqa: PTH207
+    return str(path.absolute()) if is_local else location

@@ -1,0 +1,98 @@
+"""Chooses the settings that were left open, to suit the method, the model and the amount of data."""
+
+import logging
+import math
+from dataclasses import dataclass
+
+from zenith.spec.errors import InputError
+from zenith.spec.recipe import Recipe
+
+logger = logging.getLogger(__name__)
+
+LORA_RANK = 16
+_LORA_SETTINGS = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules")
+_REFERENCE_WIDTH = 4096  # of the 7B models at which the customary rates were found
+_FEWEST_STEPS, _MOST_EPOCHS = 80, 5
+
+
+class ResolvedRecipe(Recipe):
+    """A recipe with nothing left to choose."""
+
+    max_seq_length: int
+    max_steps: int
+    global_batch_size: int
+    learning_rate: float
+    warmup_steps: int
+    eval_every: int
+    gradient_checkpointing: bool
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What the defaults depend on."""
+
+    width: int | None  # the model's hidden size
+    samples: int | None  # in an epoch; unknown when streaming
+    max_seq_length: int
+
+
+def check(recipe: Recipe) -> None:
+    """Refuses settings that contradict each other, and names those that cannot matter."""
+    if not recipe.train_data:
+        raise InputError("There is nothing to train on. Pass --train_data FILE.")
+    size, batch, batches = recipe.global_batch_size, recipe.batch_size, recipe.gradient_accumulation_steps
+    if size and batch and batches and size != batch * batches:
+        raise InputError(
+            f"global_batch_size is {size}, but batch_size x gradient_accumulation_steps is "
+            f"{batch * batches}. Leave one of the three out."
+        )
+    if recipe.epochs and recipe.max_steps:
+        logger.warning("epochs has no effect, since max_steps is set.")
+    if recipe.lr_schedule == "constant" and "min_lr_ratio" in recipe.asked():
+        logger.warning("min_lr_ratio has no effect on a constant schedule.")
+    idle = [name for name in _LORA_SETTINGS if name in recipe.asked() and not recipe.adapts]
+    if idle:
+        logger.warning("Without --use_lora all weights train, and these have no effect: %s.", ", ".join(idle))
+
+
+def resolve(recipe: Recipe, facts: Facts) -> ResolvedRecipe:
+    size = recipe.global_batch_size or _step_size(recipe, facts.samples)
+    steps = recipe.max_steps or _step_count(recipe.epochs, facts.samples, size)
+    chosen = {
+        "max_seq_length": facts.max_seq_length,
+        "max_steps": steps,
+        "global_batch_size": size,
+        "learning_rate": _learning_rate(recipe.adapts, facts.width or _REFERENCE_WIDTH),
+        "warmup_steps": math.ceil(steps / 20),
+        "eval_every": min(max(math.ceil(steps / 5), 10), 500),
+        "gradient_checkpointing": False,
+    }
+    if recipe.gradient_accumulation_steps:
+        chosen["batch_size"] = math.ceil(size / recipe.gradient_accumulation_steps)
+    if recipe.adapts:
+        rank = recipe.lora_r or LORA_RANK
+        chosen |= {"lora_r": rank, "lora_alpha": 2 * rank}
+    return ResolvedRecipe(**chosen | recipe.asked() | {"use_lora": recipe.adapts})
+
+
+def _step_size(recipe: Recipe, samples: int | None) -> int:
+    if recipe.batch_size or recipe.gradient_accumulation_steps:
+        return (recipe.batch_size or 4) * (recipe.gradient_accumulation_steps or 1)
+    if samples is None:
+        return 16
+    return 4 if samples < 200 else 8 if samples < 2_000 else 16 if samples < 20_000 else 32
+
+
+def _step_count(epochs: float | None, samples: int | None, size: int) -> int:
+    if samples is None:
+        raise InputError("A streamed corpus has no known length. Pass --max_steps.")
+    per_epoch = math.ceil(samples / size)
+    epochs = epochs or min(math.ceil(_FEWEST_STEPS / per_epoch), _MOST_EPOCHS)
+    return max(1, math.ceil(round(epochs * per_epoch, 6)))
+
+
+def _learning_rate(adapts: bool, width: int) -> float:
+    """Adam's best rate goes as 1 / width for whole matrices, and as its square root for low-rank ones."""
+    narrowness = _REFERENCE_WIDTH / width
+    rate = 2e-4 * math.sqrt(narrowness) if adapts else 1e-5 * narrowness
+    return float(f"{rate:.1e}")

@@ -1,0 +1,71 @@
+"""Reads the settings in a YAML or JSON file."""
+
+import json
+from collections.abc import Hashable, Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from zenith.spec.errors import InputError, first_line
+
+FORMAT_VERSION = 1
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        _without_repeats((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+        return super().construct_mapping(node, deep)
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    """The file's top-level mapping, after checking its `version` and taking that out."""
+    try:
+        document = _parse(_decode(path.read_bytes()))
+    except OSError as error:
+        raise InputError(f"The recipe {path} cannot be read: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line} is not valid YAML or JSON: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not a recipe: {first_line(error)}.") from None
+    if not isinstance(document, dict):
+        raise InputError(f"{path} should hold settings by name, such as `base_model: NAME`.")
+    version = document.pop("version", FORMAT_VERSION)
+    if str(version) != str(FORMAT_VERSION):
+        raise InputError(
+            f"{path} has format version {version}; this Zenith reads {FORMAT_VERSION}. Upgrade it."
+        )
+    return document
+
+
+def flat_settings(path: Path, document: dict[Any, Any]) -> dict[str, Any]:
+    """Keys may be spelt as flags are, with `-`. One that starts with `_` is a comment, which JSON lacks."""
+    try:
+        pairs = ((str(key).strip().replace("-", "_"), value) for key, value in document.items())
+        return _without_repeats(pair for pair in pairs if not pair[0].startswith("_") or pair[0][1:2] == "_")
+    except ValueError as error:
+        raise InputError(f"{path}: {error}.") from None
+
+
+def _decode(content: bytes) -> str:
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError:
+        raise ValueError("its text is not UTF-8 or UTF-16. Save it as UTF-8") from None
+
+
+def _parse(text: str) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)  # YAML refuses JSON indented with tabs
+    except json.JSONDecodeError:
+        return yaml.load(text, _Loader)
+
+
+def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"{key} is set twice. Keep one")
+        mapping[key] = value
+    return mapping

@@ -1,0 +1,149 @@
+"""Every family against transformers: logits, loss, gradients and cached generation."""
+
+import json
+
+import pytest
+import torch
+
+from tiny import (
+    as_row,
+    batch_of,
+    cpu_kernels,
+    load_ours,
+    load_theirs,
+    random_sample,
+    read_json,
+    save_tiny,
+    their_logits,
+)
+from zenith.formats.huggingface import write_model
+from zenith.formats.loading import load_base
+from zenith.formats.source import open_model
+from zenith.model.decoder import Decoder
+from zenith.model.language_model import Memory
+from zenith.spec.sample import Sample
+
+STRETCHED = {"rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **STRETCHED}
+YARN = {"rope_type": "yarn", **STRETCHED}
+GEMMA_ROPES = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+}
+OURS = {
+    "llama in shards": ("llama", {"shard_size": "100KB"}),
+    "llama tied, with biases": (
+        "llama",
+        {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
+    ),
+    "llama3 rope": ("llama", {"rope_parameters": LLAMA3, "head_dim": 32}),
+    "linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 3.0}}),
+    "mistral": ("mistral", {"sliding_window": 9}),
+    "qwen2 with yarn": ("qwen2", {"rope_parameters": YARN, "head_dim": 32}),
+    "qwen2 sliding": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 24, "tie_word_embeddings": True}),
+    "gemma3": (
+        "gemma3_text",
+        {"head_dim": 16, "sliding_window": 7, "sliding_window_pattern": 2, "rope_parameters": GEMMA_ROPES},
+    ),
+}
+FOREIGN = {
+    "gpt2": ("gpt2", {}),
+    "granite": ("granite", {"logits_scaling": 4.0, "embedding_multiplier": 3.0, "residual_multiplier": 0.5}),
+    "llama with dynamic rope": (
+        "llama",
+        {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}},
+    ),
+}
+SAMPLES = random_sample(70), random_sample(2), random_sample(131)
+
+
+@pytest.fixture(scope="module", params=[*OURS, *FOREIGN])
+def folder(request, tmp_path_factory):
+    model_type, changes = (OURS | FOREIGN)[request.param]
+    folder = save_tiny(tmp_path_factory.mktemp("model"), model_type, **changes)
+    assert isinstance(load_ours(folder), Decoder) == (request.param in OURS)
+    return folder
+
+
+@pytest.mark.parametrize("compile", ["on", "off"])
+def test_packed_logits_match_transformers(folder, compile):
+    logits = load_ours(folder, compile=compile).logits(batch_of(*SAMPLES))
+    torch.testing.assert_close(logits, their_logits(load_theirs(folder), *SAMPLES), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize(("precision", "tolerance"), [("f32", 1e-4), ("bf16", 0.1)])
+def test_loss_and_gradients_match_transformers(folder, precision, tolerance, recompute):
+    samples = random_sample(70, targets=20), random_sample(9, targets=1), random_sample(100)
+    ours, theirs = (
+        load_base(open_model(str(folder)), cpu_kernels(precision), trainable=True),
+        load_theirs(folder),
+    )
+    if recompute:
+        ours.checkpoint_layers()
+    expected = sum(
+        theirs(as_row(x.input_ids), labels=as_row(x.labels)).loss * x.target_count for x in samples
+    )
+    loss = ours.loss(batch_of(*samples))
+    (loss + expected).backward()
+
+    assert loss.item() == pytest.approx(expected.item(), rel=tolerance / 10)
+    assert ours.target_losses(batch_of(*samples)).sum().item() == pytest.approx(loss.item(), rel=1e-5)
+    assert ours.trainable().keys() == dict(theirs.named_parameters()).keys()
+    for name, weight in theirs.named_parameters():
+        error = (ours.trainable()[name].grad - weight.grad).norm()
+        assert error <= tolerance * max(weight.grad.norm(), 1), name
+
+
+def test_reading_with_a_cache_matches_transformers(folder):
+    model, samples = load_ours(folder), (random_sample(120), random_sample(120, seed=1))
+    expected = [their_logits(load_theirs(folder), sample) for sample in samples]
+    memories = [Memory(), Memory()]
+    for ends in [(3, 20), (4, 21), (15, 22), (16, 119)]:
+        more = [
+            x.input_ids[len(m.tokens) : end].tolist()
+            for x, m, end in zip(samples, memories, ends, strict=True)
+        ]
+        for row, logits in enumerate(model.read(memories, more)):
+            torch.testing.assert_close(logits, expected[row][ends[row] - 1], atol=1e-4, rtol=0)
+
+
+def test_a_written_model_loads_in_transformers_unchanged(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("zenith.formats.tensor_files.SHARD_BYTES", 150_000)
+    write_model(open_model(str(folder)), tmp_path / "copy")
+    expected = their_logits(load_theirs(folder), *SAMPLES)
+    assert torch.equal(their_logits(load_theirs(tmp_path / "copy"), *SAMPLES), expected)
+
+
+@pytest.mark.parametrize("case", ["llama3 rope", "qwen2 with yarn", "gemma3"])
+@pytest.mark.parametrize(
+    "removed", [["rope_parameters"], ["rope_theta", "rope_scaling", "rope_local_base_freq"]]
+)
+def test_either_layout_of_the_rope_keys_is_enough(case, removed, tmp_path):
+    original = save_tiny(tmp_path / "original", OURS[case][0], **OURS[case][1])
+    write_model(open_model(str(original)), copy := tmp_path / "copy")
+    config = {key: value for key, value in read_json(copy / "config.json").items() if key not in removed}
+    (copy / "config.json").write_text(json.dumps(config))
+    expected = their_logits(load_theirs(original), *SAMPLES)
+    torch.testing.assert_close(their_logits(load_theirs(copy), *SAMPLES), expected)
+    torch.testing.assert_close(load_ours(copy).logits(batch_of(*SAMPLES)), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("compile", ["on", "off"])
+@pytest.mark.parametrize("precision", ["f32", "bf16"])
+def test_packed_rows_do_not_see_each_other(folder, precision, compile):
+    model, row = load_ours(folder, precision=precision, compile=compile), random_sample(40)
+    alone = model.target_losses(batch_of(row))
+    tolerance = 1e-5 if precision == "f32" else 0.05
+    torch.testing.assert_close(
+        model.target_losses(batch_of(row, row)), alone.repeat(2), atol=tolerance, rtol=0
+    )
+
+
+def test_the_real_smollm2_matches_transformers(smollm_instruct):
+    text = "The tide came in twice a day, and 127 boats rose with it. " * 6
+    ids = torch.tensor(open_model(str(smollm_instruct)).tokenizer.encode(text)).int().numpy()
+    logits = load_ours(smollm_instruct).logits(batch_of(Sample(ids, ids)))
+    expected = their_logits(load_theirs(smollm_instruct), Sample(ids, ids))
+    torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
