@@ -8,19 +8,50 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from zenith.api.chat import chat
+    from zenith.api.data import DataReport, data
+    from zenith.api.openthoughts import (
+        AdvancedTokenizer,
+        OpenThoughtsConfig,
+        OpenThoughtsProcessor,
+        get_32b_config,
+    )
+    from zenith.api.recipes import load_recipe
+    from zenith.api.train import train
+    from zenith.runs.summary import Summary
     from zenith.spec.errors import InputError, RunError
     from zenith.spec.recipe import Recipe
 
 __all__ = [
+    "AdvancedTokenizer",
+    "DataReport",
     "InputError",
+    "OpenThoughtsConfig",
+    "OpenThoughtsProcessor",
     "Recipe",
     "RunError",
+    "Summary",
+    "chat",
+    "data",
+    "get_32b_config",
+    "load_recipe",
+    "train",
 ]
 
 _HOMES = {
+    "data": "zenith.api.data",
+    "DataReport": "zenith.api.data",
+    "AdvancedTokenizer": "zenith.api.openthoughts",
+    "OpenThoughtsConfig": "zenith.api.openthoughts",
+    "OpenThoughtsProcessor": "zenith.api.openthoughts",
+    "get_32b_config": "zenith.api.openthoughts",
     "InputError": "zenith.spec.errors",
     "Recipe": "zenith.spec.recipe",
     "RunError": "zenith.spec.errors",
+    "Summary": "zenith.runs.summary",
+    "chat": "zenith.api.chat",
+    "load_recipe": "zenith.api.recipes",
+    "train": "zenith.api.train",
 }
 
 

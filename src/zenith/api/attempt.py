@@ -1,0 +1,198 @@
+"""One attempt at a run: from wherever its folder stands, to its end or to a stop."""
+
+import logging
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from zenith.api.outputs import remove_outputs, write_outputs
+from zenith.api.preparation import Preparation
+from zenith.api.previews import Previews
+from zenith.api.trainee import Trainee
+from zenith.inference.heldout import Losses, measure
+from zenith.kernels.devices import peak_memory, tokens_per_pass
+from zenith.model.batch import PassLimit
+from zenith.model.language_model import LanguageModel
+from zenith.runs.document import Document
+from zenith.runs.folder import RunFolder
+from zenith.runs.logs import EventLog, MetricsLog
+from zenith.runs.summary import Reply, Summary, Verdict
+from zenith.spec.defaults import ResolvedRecipe
+from zenith.spec.errors import ExitCode, InputError, RunError, first_line
+from zenith.spec.sample import Sample
+from zenith.training.checkpoints import Checkpoints
+from zenith.training.loop import Cadence, Loop
+from zenith.training.optimizer import Optimizer
+from zenith.training.progress import Measurement
+from zenith.training.schedule import Schedule
+from zenith.training.step import Packing
+from zenith.training.stopping import StopRequested, StopSignal
+from zenith.training.verdict import judge
+
+logger = logging.getLogger(__name__)
+
+
+class Baseline(Document):
+    """The model before its first step."""
+
+    losses: Losses | None
+    replies: list[str]
+
+
+def assemble_loop(recipe: ResolvedRecipe, model: LanguageModel, run: RunFolder) -> Loop:
+    device = model.kernels.device
+    limit = PassLimit(tokens_per_pass(device), model.samples_per_pass or recipe.batch_size)
+    if (
+        recipe.batch_size and device.type != "cpu"
+    ):  # there a larger pass is faster, and its size the user's call
+        limit = PassLimit(recipe.batch_size * recipe.max_seq_length, limit.samples)
+    return Loop(
+        model,
+        Optimizer(model.trainable(), recipe),
+        Schedule(
+            recipe.lr_schedule,
+            recipe.learning_rate,
+            recipe.warmup_steps,
+            recipe.max_steps,
+            recipe.min_lr_ratio,
+        ),
+        Packing(limit, device, recipe.seed),
+        Cadence(recipe.eval_every, recipe.checkpoint_every, recipe.early_stopping_patience),
+        Checkpoints(run.checkpoints, recipe.keep_checkpoints, recipe.keep_every),
+        MetricsLog(run.metrics),
+        EventLog(run.events),
+    )
+
+
+@dataclass(frozen=True)
+class Attempt:
+    prepared: Preparation
+    trainee: Trainee
+    loop: Loop
+    run: RunFolder
+
+    def make(self, stop: StopSignal) -> Summary:
+        """However it ends, summary.json says how."""
+        try:
+            summary = self._train(stop)
+        except StopRequested as request:
+            summary = self._summary(status="stopped", exit_code=ExitCode.STOPPED, cause=str(request))
+        except Exception as error:
+            explained = explain(error, self.run)
+            code = ExitCode.BAD_INPUT if isinstance(explained, InputError) else ExitCode.FAILED
+            with suppress(OSError):
+                self._close(self._summary(status="failed", exit_code=code, cause=first_line(explained)))
+            raise
+        return self._close(summary)
+
+    def _train(self, stop: StopSignal) -> Summary:
+        recipe, corpus, loop = self.prepared.recipe, self.prepared.corpus, self.loop
+        previews = Previews.of(self.prepared)
+        baseline = Baseline.read(self.run.baseline) or self._measure_baseline(previews)
+        held_out = self._held_out(len(baseline.losses.sums) if baseline.losses else 0)
+        loop.resume()
+        if loop.progress.step:
+            logger.info("Resuming after step %d.", loop.progress.step)
+            loop.events.record("resume", f"after step {loop.progress.step}")
+        loop.run(corpus.steps(recipe.global_batch_size, loop.progress.step), held_out, stop)
+        return self._conclude(baseline, previews)
+
+    def _measure_baseline(self, previews: Previews) -> Baseline:
+        recipe = self.prepared.recipe
+        count = len(self.prepared.corpus.held_out)
+        if recipe.eval_batches:
+            count = min(count, recipe.eval_batches * (recipe.batch_size or recipe.global_batch_size))
+        losses = self._measure(self._held_out(count))
+        if losses:
+            logger.info("Held-out loss before training: %.4f", losses.mean)
+        baseline = Baseline(losses=losses, replies=previews.replies(self.trainee.model))
+        baseline.write(self.run.baseline)
+        return baseline
+
+    def _conclude(self, baseline: Baseline, previews: Previews) -> Summary:
+        recipe, progress = self.prepared.recipe, self.loop.progress
+        result = self._restore_result()
+        verdict: Verdict = (
+            judge(baseline.losses, result.losses) if baseline.losses and result else "unmeasured"
+        )
+        exit_code, cause = ExitCode.DONE, None
+        if progress.step < recipe.max_steps:
+            cause = f"stopped early, after {progress.since_best} evaluations without a new best"
+        if verdict == "worse" and recipe.keep == "best":
+            exit_code, cause = ExitCode.GOT_WORSE, "the held-out loss got worse, so no model was written"
+            remove_outputs(self.run)
+        outputs = write_outputs(self.trainee.stored, self.run) if exit_code == ExitCode.DONE else []
+        replies = zip(
+            previews.questions(), baseline.replies, previews.replies(self.trainee.model), strict=True
+        )
+        return self._summary(
+            status="finished",
+            exit_code=exit_code,
+            cause=cause,
+            eval_loss_before=_finite(baseline.losses),
+            eval_loss_after=_finite(result.losses if result else None),
+            test_loss=_finite(self._measure(self.prepared.corpus.test)),
+            verdict=verdict,
+            result_step=result.step if result else progress.step,
+            outputs=outputs,
+            replies=[Reply(*reply) for reply in replies],
+        )
+
+    def _restore_result(self) -> Measurement | None:
+        """Leaves the weights of the result in the model."""
+        best, latest = self.loop.progress.best, self.loop.progress.latest
+        if self.prepared.recipe.keep == "last" or best is None or best.step == self.loop.progress.step:
+            return latest
+        if self.loop.checkpoints.load(best.step, self.loop.optimizer):
+            return best
+        logger.warning(
+            "The best checkpoint, of step %d, is missing or damaged. The result is the last.", best.step
+        )
+        return latest
+
+    def _held_out(self, count: int) -> list[Sample]:
+        return [self.prepared.corpus.held_out[index] for index in range(count)]
+
+    def _measure(self, samples: Sequence[Sample]) -> Losses | None:
+        return measure(self.trainee.model, samples, self.loop.packing.limit) if samples else None
+
+    def _summary(self, **ending: Any) -> Summary:
+        progress = self.loop.progress
+        return Summary(
+            steps=progress.step,
+            skipped_steps=progress.skipped,
+            tokens=progress.tokens,
+            tokens_per_second=round(progress.tokens / progress.seconds, 1) if progress.step else None,
+            peak_memory_bytes=peak_memory(self.trainee.model.kernels.device),
+            **ending,
+        )
+
+    def _close(self, summary: Summary) -> Summary:
+        self.loop.events.record(
+            summary.status, f"at step {summary.steps}: {summary.cause or summary.verdict}"
+        )
+        summary.write(self.run.summary)
+        return summary
+
+
+def explain(error: Exception, run: RunFolder) -> Exception:
+    """A failure of the machine as a message with a remedy. Any other error is returned as it is."""
+    if isinstance(error, OSError):
+        return RunError(
+            f"Writing to {run.path} failed: {error.strerror or first_line(error)}. "
+            "Its checkpoints are whole: once there is room, the same command goes on from the last."
+        )
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+        return RunError(
+            "The run is out of memory. "
+            "Try --gradient_checkpointing, --batch_size 1, a lower --max_seq_length, or --use_lora."
+        )
+    return error
+
+
+def _finite(losses: Losses | None) -> float | None:
+    return losses.mean if losses and math.isfinite(losses.mean) else None

@@ -1,0 +1,26 @@
+"""The model that a recipe starts from."""
+
+import logging
+
+from zenith.formats.source import as_base, open_adapter, open_model
+from zenith.formats.stored import StoredModel
+from zenith.spec.errors import InputError
+from zenith.spec.recipe import Recipe
+
+logger = logging.getLogger(__name__)
+
+
+def open_base(recipe: Recipe) -> StoredModel:
+    """Reads no weights. The result has an adapter only if the recipe goes on training one."""
+    base = (
+        as_base(open_model(recipe.base_model, recipe.revision), recipe.base_model)
+        if recipe.base_model
+        else None
+    )
+    if recipe.adapter is None:
+        if base is None:
+            raise InputError("There is no model to start from. Pass --base_model NAME, or --adapter FOLDER.")
+        return base
+    if base is None and recipe.revision:
+        logger.warning("revision has no effect without base_model: an adapter names its own base.")
+    return open_adapter(recipe.adapter, base)

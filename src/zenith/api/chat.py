@@ -1,0 +1,113 @@
+"""`chat`: talks to a model in the format that it was trained on."""
+
+import logging
+from collections.abc import Iterator
+from os import PathLike, fspath
+
+import torch
+
+from zenith.corpus.chat_format import prompt_ids
+from zenith.formats.loading import load_model
+from zenith.formats.source import open_model
+from zenith.formats.stored import stop_ids
+from zenith.inference.generation import Decoding, generate, stream_text
+from zenith.kernels.devices import choose_kernels
+from zenith.model.language_model import Memory
+from zenith.spec.chat_settings import ChatSettings
+from zenith.spec.errors import InputError
+from zenith.spec.recipe import Device, Precision
+from zenith.spec.shape import context_length_of
+
+logger = logging.getLogger(__name__)
+
+
+def chat(
+    model: str | PathLike[str],
+    prompt: str,
+    *,
+    system_prompt: str | None = None,
+    max_new_tokens: int = 512,
+    temperature: float = 0.0,
+    top_p: float = 0.95,
+    seed: int | None = None,
+    device: Device = "auto",
+    mixed_precision: Precision = "auto",
+) -> str:
+    """One reply, greedy unless a temperature is given. A model with no chat template continues the text."""
+    settings = ChatSettings(
+        system_prompt=system_prompt,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        seed=seed,
+        device=device,
+        mixed_precision=mixed_precision,
+    )
+    return "".join(Conversation(fspath(model), settings).reply(prompt))
+
+
+class Conversation:
+    def __init__(self, name: str, settings: ChatSettings) -> None:
+        stored = open_model(name)
+        self._tokenizer, self._settings = stored.tokenizer, settings
+        self._stop_ids, self._context = stop_ids(stored), context_length_of(stored.config)
+        self._generator = torch.Generator()
+        self._generator.manual_seed(self._generator.seed() if settings.seed is None else settings.seed)
+        system_prompt = settings.system_prompt
+        if system_prompt is None:
+            system_prompt = stored.generation_config.get("system_prompt")
+        if not self._tokenizer.chat_template:
+            unused = "" if system_prompt is None else ", and system_prompt has no effect"
+            logger.warning("%s has no chat template, so it continues your text%s.", name, unused)
+        self._system = [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
+        self._turns: list[dict[str, str]] = []
+        self._memory = Memory()
+        self._model = load_model(stored, choose_kernels(settings))
+
+    def reply(self, message: str) -> Iterator[str]:
+        """Streams the reply. What has been yielded when the caller stops becomes the model's turn."""
+        turns, tokens = self._fit([*self._turns, {"role": "user", "content": message}])
+        known, self._memory = self._memory, Memory()  # an interruption can leave a cache half extended
+        if tokens[:-1][: len(known.tokens)] != known.tokens:  # a template may rewrite earlier turns
+            known = Memory()
+        room = min(self._settings.max_new_tokens, (self._context or 1 << 62) - len(tokens))
+        settings = self._settings
+        decoding = Decoding(
+            self._stop_ids, room, settings.temperature or 0.0, settings.top_p, self._generator
+        )
+        answer = {"role": "assistant", "content": ""}
+        self._turns = [*turns, answer]
+        written = (
+            token for _, token in generate(self._model, [tokens[len(known.tokens) :]], decoding, [known])
+        )
+        for piece in stream_text(self._tokenizer, written):
+            answer["content"] += piece
+            yield piece
+        self._memory = known
+
+    def forget(self) -> None:
+        self._turns, self._memory = [], Memory()
+
+    def _fit(self, turns: list[dict[str, str]]) -> tuple[list[dict[str, str]], list[int]]:
+        """The newest exchanges that leave room in the model's context, and their tokens."""
+        tokens = self._encode(turns)
+        if not tokens:
+            raise InputError("The prompt is empty. Give the model some text to continue.")
+        if self._context is None:
+            return turns, tokens
+        if (
+            len(turns) > 1
+            and len(tokens) + min(self._settings.max_new_tokens, self._context // 4) > self._context
+        ):
+            logger.warning("The conversation fills the model's context, so its first exchange is forgotten.")
+            return self._fit(turns[2:])
+        if len(tokens) >= self._context:
+            raise InputError(
+                f"The prompt has {len(tokens)} tokens, and the model takes {self._context}. Shorten it."
+            )
+        return turns, tokens
+
+    def _encode(self, turns: list[dict[str, str]]) -> list[int]:
+        if self._tokenizer.chat_template:
+            return prompt_ids(self._tokenizer, [*self._system, *turns])
+        return list(self._tokenizer.encode(turns[-1]["content"]))

@@ -1,0 +1,82 @@
+"""All that can be known and checked about a run before any weights load."""
+
+import logging
+from dataclasses import dataclass, replace
+
+from zenith.api.base import open_base
+from zenith.corpus.loading import Corpus, load_corpus
+from zenith.formats.merge import fingerprint_of
+from zenith.formats.stored import StoredModel, stop_ids
+from zenith.formats.vocabulary import with_rows_for
+from zenith.model.adapter import Adapter, select_layers
+from zenith.spec.defaults import Facts, ResolvedRecipe, resolve
+from zenith.spec.errors import InputError
+from zenith.spec.recipe import Recipe
+from zenith.spec.shape import context_length_of, linear_names, shape_of, width_of
+
+logger = logging.getLogger(__name__)
+
+_NEED_HELD_OUT = ("eval_every", "eval_batches", "early_stopping_patience")
+
+
+@dataclass(frozen=True)
+class Preparation:
+    recipe: ResolvedRecipe
+    base: StoredModel  # with the tokenizer, stop tokens and system prompt that the result will have
+    corpus: Corpus
+
+    def fingerprints(self) -> dict[str, str]:
+        """Of the content that makes this run the run it is. The first use of the weights' files."""
+        adapter = {"adapter": fingerprint_of(self.base.adapter)} if self.base.adapter else {}
+        return {"base_model": self.base.fingerprint(), **adapter, **self.corpus.fingerprints}
+
+
+def prepare(recipe: Recipe) -> Preparation:
+    base = open_base(recipe)
+    if base.adapter is not None:
+        recipe = _shaped_like(recipe, base.adapter)
+    elif recipe.adapts and (shape := shape_of(base.config)):
+        select_layers(linear_names(shape), recipe.lora_target_modules)
+    if recipe.base_model and base.revision:
+        recipe = recipe.but(revision=base.revision)
+    corpus = load_corpus(
+        recipe, base.tokenizer, seed=recipe.seed, context_length=context_length_of(base.config)
+    )
+    resolved = resolve(recipe, Facts(width_of(base.config), corpus.size, corpus.max_seq_length))
+    return Preparation(resolved, _as_served(base, corpus, recipe.system_prompt), corpus)
+
+
+def notice_idle_settings(asked: Recipe, prepared: Preparation) -> None:
+    idle = [name for name in _NEED_HELD_OUT if name in asked.asked()]
+    if idle and not prepared.corpus.held_out:
+        logger.warning("With no held-out data these have no effect: %s.", ", ".join(idle))
+    if prepared.recipe.warmup_steps > prepared.recipe.max_steps:
+        logger.warning("The run ends within its warm-up, so it never reaches learning_rate.")
+
+
+def _shaped_like(recipe: Recipe, adapter: Adapter) -> Recipe:
+    layers = list(adapter.factors)
+    targets = recipe.lora_target_modules
+    if targets and select_layers(layers, targets) != layers:
+        raise InputError(
+            f"The adapter in {recipe.adapter} has other layers than lora_target_modules. Leave it out."
+        )
+    own = {"lora_r": adapter.rank, "lora_alpha": adapter.alpha}
+    for name, value in own.items():
+        if getattr(recipe, name) not in (None, value):
+            raise InputError(
+                f"The adapter in {recipe.adapter} has {name} {value:g}, which cannot change. Leave it out."
+            )
+    return recipe.but(**own)
+
+
+def _as_served(base: StoredModel, corpus: Corpus, system_prompt: str | None) -> StoredModel:
+    """A model that keeps its base's stop token talks on past the end that it was taught."""
+    generation = dict(base.generation_config)
+    stops = list(dict.fromkeys([*corpus.stop_ids, *stop_ids(base)]))
+    generation["eos_token_id"] = stops[0] if len(stops) == 1 else stops
+    if system_prompt is not None and corpus.has_chats:
+        generation["system_prompt"] = system_prompt
+    config = {**base.config, "eos_token_id": generation["eos_token_id"]}
+    served = replace(base, config=config, generation_config=generation, tokenizer=corpus.tokenizer)
+    return with_rows_for(served, corpus.marker_ids)

@@ -1,0 +1,55 @@
+"""The model under training. The method is chosen here, and nothing after it asks which."""
+
+import logging
+from dataclasses import dataclass, replace
+
+from zenith.api.preparation import Preparation
+from zenith.formats.loading import load_base
+from zenith.formats.stored import LazyWeights, StoredModel
+from zenith.kernels.plain import Kernels
+from zenith.model.adapter import (
+    Adapter,
+    attach,
+    new_adapter,
+    select_layers,
+    untrained_tokens,
+    with_token_rows,
+)
+from zenith.model.language_model import LanguageModel
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Trainee:
+    model: LanguageModel
+    stored: StoredModel  # a view of the model's weights as they are at any moment, ready to be written
+
+
+def load_trainee(prepared: Preparation, kernels: Kernels) -> Trainee:
+    recipe, base = prepared.recipe, prepared.base
+    model = load_base(base, kernels, trainable=not recipe.adapts)
+    if recipe.gradient_checkpointing:
+        model.checkpoint_layers()
+    if recipe.adapts:
+        return Trainee(model, replace(base, adapter=attach(model, _first_adapter(prepared, model))))
+    trained = model.trainable()
+    weights = LazyWeights(
+        lambda: base.weights.shapes,
+        lambda name: trained[name].detach().cpu() if name in trained else base.weights[name],
+    )
+    return Trainee(model, replace(base, weights=weights))
+
+
+def _first_adapter(prepared: Preparation, model: LanguageModel) -> Adapter:
+    recipe, corpus, adapter = prepared.recipe, prepared.corpus, prepared.base.adapter
+    if adapter is None:
+        assert recipe.lora_r is not None and recipe.lora_alpha is not None
+        layers = select_layers(model.linear_names(), recipe.lora_target_modules)
+        adapter = new_adapter(model, layers, recipe.lora_r, recipe.lora_alpha, recipe.seed)
+    # LoRA alone cannot teach a model to write a token whose rows it never trained.
+    unseen = corpus.marker_ids if corpus.new_template else untrained_tokens(model, corpus.marker_ids)
+    if unseen:
+        tokens = " ".join(corpus.tokenizer.convert_ids_to_tokens(list(unseen)))
+        logger.warning("The base model has not learnt %s, so their rows train with the adapter.", tokens)
+    return replace(with_token_rows(adapter, model, unseen), dropout=recipe.lora_dropout)

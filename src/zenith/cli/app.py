@@ -1,0 +1,79 @@
+"""The `zenith` command: picks a subcommand, and turns its errors into one message and an exit status."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import NoReturn
+
+from cyclopts import App, CycloptsError, Parameter
+
+from zenith.spec.errors import ExitCode, InputError, RunError
+
+# Each is imported only when it runs, so that `zenith --help` answers at once.
+COMMANDS = {
+    "train": "Fine-tune a model, in full or with LoRA, and measure whether it got better.",
+    "data": "Show what a run would train on, and what it drops and why.",
+    "chat": "Talk to a model.",
+}
+
+app = App(
+    name="zenith",
+    help="Train and fine-tune language models on the hardware you have.",
+    version=lambda: version("zenith-train"),
+    default_parameter=Parameter(name_transform=str, negative=(), consume_multiple=True),
+    result_action="return_value",
+)
+for order, (name, summary) in enumerate(COMMANDS.items()):
+    app.command(f"zenith.cli.{name}:command", name=name, help=summary, sort_key=order)
+
+
+def run(arguments: Sequence[str]) -> int:
+    from zenith.cli.terminal import reporting
+
+    try:
+        with reporting():
+            return int(app(_normalised(arguments), print_error=False, exit_on_error=False) or 0)
+    except (InputError, CycloptsError) as error:
+        return _fail(str(error), ExitCode.BAD_INPUT)
+    except RunError as error:
+        return _fail(str(error), ExitCode.FAILED)
+    except KeyboardInterrupt:
+        return _fail("interrupted.", 130)
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    try:
+        status = run(sys.argv[1:] if arguments is None else arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `zenith data --dump | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 141
+    sys.exit(status)
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"error: {message}", file=sys.stderr)
+    return status
+
+
+def _normalised(arguments: Sequence[str]) -> list[str]:
+    """`--max-steps` is `--max_steps`, and `--use_lora false` is `--use_lora=false`."""
+    result: list[str] = []
+    for index, argument in enumerate(arguments):
+        if argument == "--":
+            return [*result, *arguments[index:]]
+        if argument.startswith("--"):
+            name, equals, value = argument[2:].partition("=")
+            result.append(f"--{name.replace('-', '_')}{equals}{value}")
+        elif (
+            argument.lower() in ("true", "false")
+            and result
+            and result[-1].startswith("--")
+            and "=" not in result[-1]
+        ):
+            result[-1] += f"={argument}"
+        else:
+            result.append(argument)
+    return result

@@ -1,0 +1,95 @@
+"""`zenith train`."""
+
+import shlex
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from zenith.cli.recipe_flags import Flags, RecipePath, recipe_from
+from zenith.cli.terminal import end_progress
+from zenith.runs.summary import Summary
+from zenith.spec.errors import ExitCode
+
+_VERDICTS = {
+    "better": "better",
+    "worse": "worse",
+    "inconclusive": "inconclusive, as the change is within two standard errors",
+    "unmeasured": "unmeasured, as no data was held out",
+}
+
+
+def command(
+    recipe: RecipePath = None,
+    /,
+    *,
+    settings: Flags = None,
+    overwrite: Annotated[bool, Parameter(help="Move the run in output_dir aside and start anew.")] = False,
+    json: Annotated[bool, Parameter(help="Print summary.json in place of the report.")] = False,
+) -> int:
+    asked = recipe_from(recipe, settings)
+    from zenith.api.train import train  # after the settings are checked, since torch takes seconds to load
+
+    summary = train(asked, overwrite=overwrite)
+    end_progress()
+    print(summary.model_dump_json() if json else "\n".join(_report(summary, Path(asked.output_dir))))
+    return summary.exit_code
+
+
+def _report(summary: Summary, run: Path) -> Iterator[str]:
+    folder = shlex.quote(str(run))
+    if summary.verdict is None:
+        yield f"Stopped after step {summary.steps}: {summary.cause}."
+        yield f"The same command goes on from there, and so does: zenith train {folder}"
+        return
+    for reply in summary.replies:
+        yield from (
+            "",
+            _quote("Prompt", reply.prompt),
+            _quote("Before", reply.before),
+            _quote("After", reply.after),
+        )
+    yield ""
+    yield from _figures(summary)
+    yield f"Verdict: {_VERDICTS[summary.verdict]}."
+    if summary.exit_code == ExitCode.GOT_WORSE:
+        yield (
+            f"No model was written; the checkpoints stay in {run / 'checkpoints'}. "
+            "Try a --learning_rate ten times lower, fewer --epochs or more data, in a new --output_dir. "
+            "With --keep last, this run writes its last weights anyway."
+        )
+        return
+    yield f"Wrote {' and '.join(str(run / name) for name in summary.outputs)}. Next:"
+    yield f"  zenith chat {folder}"
+    yield f"  zenith export {folder} --to ollama --output {shlex.quote(str(run / 'ollama'))}"
+    yield f"  ollama create my-model -f {shlex.quote(str(run / 'ollama' / 'Modelfile'))}"
+
+
+def _figures(summary: Summary) -> Iterator[str]:
+    skipped = f" ({summary.skipped_steps} skipped)" if summary.skipped_steps else ""
+    yield (
+        f"{summary.steps} steps{skipped}, {summary.tokens:,} tokens "
+        f"at {summary.tokens_per_second:,.0f} tokens/s, peak memory {summary.peak_memory_bytes / 1e9:.1f} GB."
+    )
+    if summary.cause and summary.exit_code == ExitCode.DONE:
+        yield f"The run {summary.cause}."
+    if summary.verdict != "unmeasured":
+        before, after = _loss(summary.eval_loss_before), _loss(summary.eval_loss_after)
+        yield f"Held-out loss: {before} before, {after} after (step {summary.result_step})."
+    if summary.test_loss is not None:
+        yield f"Test loss: {_loss(summary.test_loss)}."
+
+
+def _loss(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.4f}"
+
+
+def _quote(label: str, text: str) -> str:
+    printable = "".join(character if character.isprintable() else " " for character in text)
+    shown = " ".join(printable.split())
+    shown = shown if len(shown) <= 300 else f"{shown[:297]}..."
+    return textwrap.fill(
+        shown or "(nothing)", 100, initial_indent=f"{label + ':':8}", subsequent_indent=" " * 8
+    )

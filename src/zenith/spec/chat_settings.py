@@ -1,0 +1,18 @@
+"""The settings of a conversation with a model."""
+
+from pydantic import Field
+
+from zenith.spec.recipe import MachineSettings
+
+
+class ChatSettings(MachineSettings):
+    system_prompt: str | None = None
+    """Default: the one that the model was trained with."""
+    max_new_tokens: int = Field(default=512, ge=1)
+    """The most tokens in a reply."""
+    temperature: float | None = Field(default=None, ge=0)
+    """0 is greedy. Default: 0 with a PROMPT, 0.7 in a conversation."""
+    top_p: float = Field(default=0.95, gt=0, le=1)
+    """Sample from the likeliest tokens that add up to this probability."""
+    seed: int | None = Field(default=None, ge=0, lt=2**63)
+    """Makes sampling repeatable."""
