@@ -26,9 +26,9 @@ def can_decode(kind: Kind) -> bool:
 
 
 def _fields(packed: Tensor, bits: int, run: int) -> Tensor:
-    """Unpacks fields of `bits` bits: each `run` bytes hold `run` values in their lowest bits, and so on up."""
+    """Each `run` bytes hold `run` codes in their lowest bits, the next `run` above those, and so on."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)[:, None]
-    return (packed.unflatten(1, (-1, 1, run)) >> shifts).bitwise_and_((1 << bits) - 1).flatten(1)
+    return (packed.view(len(packed), -1, 1, run) >> shifts).bitwise_and_((1 << bits) - 1).flatten(1)
 
 
 def _half(two_bytes: Tensor) -> Tensor:
@@ -37,7 +37,7 @@ def _half(two_bytes: Tensor) -> Tensor:
 
 def _scaled(codes: Tensor, scales: Tensor, offsets: Tensor | None = None) -> Tensor:
     """Splits a block's codes evenly among its scales."""
-    values = codes.unflatten(1, (scales.shape[1], -1)).float().mul_(scales[..., None])
+    values = codes.view(*scales.shape, -1).float().mul_(scales[..., None])
     return values if offsets is None else values.add_(offsets[..., None])
 
 

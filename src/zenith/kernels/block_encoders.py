@@ -139,9 +139,9 @@ def _inverse(values: Tensor) -> Tensor:
 
 
 def _pack(codes: Tensor, bits: int, run: int) -> Tensor:
-    """Each `run` bytes take `run` codes in their lowest bits, the next `run` above those, and so on."""
+    """The inverse of the decoders' `_fields`."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=codes.device)[:, None]
-    return (codes.unflatten(1, (-1, 8 // bits, run)) << shifts).sum(2, dtype=torch.uint8).flatten(1)
+    return (codes.view(len(codes), -1, 8 // bits, run) << shifts).sum(2, dtype=torch.uint8).flatten(1)
 
 
 def _bytes(values: Tensor) -> Tensor:

@@ -1,0 +1,219 @@
+"""A model's hyperparameters, between config.json and GGUF's `<architecture>.*` keys."""
+
+import copy
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import AutoConfig
+
+from zenith.formats.gguf.container import Contents
+from zenith.formats.gguf.metadata import Metadata
+from zenith.formats.gguf.rope import read_rope, rope_keys
+from zenith.kernels.quantized import dense
+from zenith.spec.errors import InputError
+
+log = logging.getLogger(__name__)
+
+Config = Mapping[str, Any]
+
+ROPE_TENSOR = "rope_freqs.weight"
+
+_ARCHITECTURES = {
+    "llama": "llama",
+    "mistral": "llama",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "gemma3_text": "gemma3",
+}
+_FAMILIES = {
+    "llama": ("llama", "LlamaForCausalLM"),
+    "qwen2": ("qwen2", "Qwen2ForCausalLM"),
+    "qwen3": ("qwen3", "Qwen3ForCausalLM"),
+    "gemma3": ("gemma3_text", "Gemma3ForCausalLM"),
+}
+_SIZES = {
+    "block_count": "num_hidden_layers",
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+}
+_GEMMA_27B_LAYERS = 62
+_GEMMA_PERIOD = 6  # every sixth layer attends to everything
+
+
+def architecture_of(config: Config) -> str:
+    family = config.get("model_type")
+    if family not in _ARCHITECTURES:
+        raise InputError(f"Zenith writes GGUF for {', '.join(_ARCHITECTURES)}, and it is a {family}")
+    return _ARCHITECTURES[family]
+
+
+def completed(config: Config) -> Config:
+    """With transformers' defaults filled in, and older RoPE keys turned into `rope_parameters`."""
+    architecture_of(config)
+    settings = copy.deepcopy(dict(config))
+    # transformers has no name for a list of factors, and would complain of it.
+    factors = (settings.get("rope_parameters") or {}).get("rope_type") == "factors"
+    own = {"rope_parameters": settings.pop("rope_parameters")} if factors else {}
+    full: dict[str, Any] = AutoConfig.for_model(**settings).to_dict() | own
+    full["head_dim"] = full.get("head_dim") or full["hidden_size"] // full["num_attention_heads"]
+    return full
+
+
+def query_scalar(config: Config) -> int:
+    """llama.cpp divides Gemma's scores by the root of this, which no key can change."""
+    if config["num_hidden_layers"] == _GEMMA_27B_LAYERS:
+        return int(config["hidden_size"] // config["num_attention_heads"])
+    return int(config["head_dim"])
+
+
+def read_config(contents: Contents) -> Config:
+    metadata, tensors = contents.metadata, contents.tensors
+    architecture = _readable_architecture(metadata)
+    keys = metadata.under(architecture)
+    if len(getattr(tensors.get("token_embd.weight"), "shape", ())) != 2:
+        raise InputError(f"{metadata.source} has no token embedding, so it is not a whole model.")
+    family, class_name = _FAMILIES[architecture]
+    config: dict[str, Any] = {"model_type": family, "architectures": [class_name]}
+    config |= {name: keys.size(key) for key, name in _SIZES.items()}
+    if config["num_hidden_layers"] > len(tensors):
+        raise keys.wrong("block_count")
+    heads = config["num_attention_heads"]
+    config |= {
+        "vocab_size": tensors["token_embd.weight"].shape[0],
+        "num_key_value_heads": keys.size("attention.head_count_kv", heads),
+        "head_dim": keys.size("attention.key_length", config["hidden_size"] // heads),
+        "rms_norm_eps": keys.get("attention.layer_norm_rms_epsilon", float, 1e-6),
+        "tie_word_embeddings": "output.weight" not in tensors,
+    }
+    if heads % config["num_key_value_heads"]:
+        raise keys.wrong("attention.head_count_kv")
+    if keys.get("rope.dimension_count", int, config["head_dim"]) != config["head_dim"]:
+        raise InputError(f"{metadata.source} applies RoPE to part of each head, which Zenith does not do.")
+    if architecture == "gemma3":
+        return config | _read_gemma(keys, config)
+    if architecture == "llama":
+        config["attention_bias"] = "blk.0.attn_q.bias" in tensors
+        config["mlp_bias"] = "blk.0.ffn_up.bias" in tensors
+    divisors = None
+    if ROPE_TENSOR in tensors:
+        divisors = dense(tensors[ROPE_TENSOR].read())
+        if divisors.shape != (config["head_dim"] // 2,) or not (divisors > 0).all():
+            raise InputError(f"{metadata.source} is damaged: {ROPE_TENSOR} does not fit its heads.")
+    theta = keys.get("rope.freq_base", float, 1e4)
+    rope = read_rope(keys.under("rope"), theta, config["max_position_embeddings"], divisors)
+    return config | {"rope_parameters": rope}
+
+
+def architecture_keys(config: Config) -> dict[str, Any]:
+    """Of a completed config. Refuses what llama.cpp would compute differently."""
+    architecture = architecture_of(config)
+    keys = {key: config[name] for key, name in _SIZES.items()} | {
+        "vocab_size": config["vocab_size"],
+        "attention.head_count_kv": config["num_key_value_heads"],
+        "attention.key_length": config["head_dim"],
+        "attention.value_length": config["head_dim"],
+        "attention.layer_norm_rms_epsilon": float(config["rms_norm_eps"]),
+        "rope.dimension_count": config["head_dim"],
+    }
+    rope = global_rope(config)
+    fixed: dict[str, Any] = {"hidden_act": "silu"}
+    if architecture == "gemma3":
+        fixed = {"hidden_activation": "gelu_pytorch_tanh", "attn_logit_softcapping": None}
+    if architecture in ("qwen3", "gemma3"):
+        fixed["attention_bias"] = False
+    for name, value in fixed.items():
+        if config.get(name) not in (None, value):
+            raise InputError(f"llama.cpp's {architecture} has no {name} of {config[name]}")
+    if rope["rope_type"] in ("llama3", "factors") and architecture != "llama":
+        raise InputError(f"llama.cpp's {architecture} has no {rope['rope_type']} scaling of RoPE")
+    if (
+        architecture == "qwen2"
+        and config["head_dim"] * config["num_attention_heads"] != config["hidden_size"]
+    ):
+        raise InputError("llama.cpp's qwen2 needs heads that add up to the hidden size")
+    keys |= rope_keys(rope, config["max_position_embeddings"])
+    keys |= _gemma_keys(config) if architecture == "gemma3" else _context_within_window(config)
+    return {"general.architecture": architecture} | {f"{architecture}.{key}": keys[key] for key in keys}
+
+
+def global_rope(config: Config) -> Config:
+    rope: Config = config["rope_parameters"].get("full_attention", config["rope_parameters"])
+    return rope
+
+
+def _readable_architecture(metadata: Metadata) -> str:
+    if metadata.find("general.type", str) == "adapter":
+        raise InputError(
+            f"{metadata.source} is a LoRA adapter, not a model. Name its run or PEFT folder instead."
+        )
+    architecture = metadata.get("general.architecture", str)
+    experts = metadata.get(f"{architecture}.expert_count", int, 0) > 1
+    if architecture not in _FAMILIES or experts:
+        raise InputError(
+            f"{metadata.source} has the architecture {architecture}{' with experts' * experts}. From GGUF, "
+            f"Zenith reads dense {', '.join(_FAMILIES)}. Use the model's Hugging Face version as the base."
+        )
+    return architecture
+
+
+def _read_gemma(keys: Metadata, config: Config) -> dict[str, Any]:
+    layers, context = config["num_hidden_layers"], config["max_position_embeddings"]
+    window = keys.get("attention.sliding_window", int, 0)
+    try:
+        period = keys.size("attention.sliding_window_pattern", _GEMMA_PERIOD)
+        sliding = [window > 0 and (layer + 1) % period > 0 for layer in range(layers)]
+    except InputError:
+        sliding = keys.array("attention.sliding_window_pattern", bool)
+    if len(sliding) != layers:
+        raise keys.wrong("attention.sliding_window_pattern")
+    theta = keys.get("rope.freq_base", float, keys.get("rope.global.freq_base", float, 1e6))
+    local_theta = keys.get("rope.freq_base_swa", float, keys.get("rope.local.freq_base", float, 1e4))
+    rope = read_rope(keys.under("rope"), theta, context, None)
+    cap = keys.find("final_logit_softcapping", float) or None
+    # Ollama's own first conversions have two wrong values, which it corrects by the number of layers.
+    if keys.find("rope.local.freq_base", float) and 0 < window < context:
+        cap = None if layers == 26 else cap
+        rope |= {"rope_type": "linear", "factor": 8.0} if layers in (34, 48, 62) else {}
+    return {
+        "query_pre_attn_scalar": query_scalar(config),
+        "sliding_window": window or context,
+        "layer_types": ["sliding_attention" if each else "full_attention" for each in sliding],
+        "final_logit_softcapping": cap,
+        "rope_parameters": {
+            "full_attention": rope,
+            "sliding_attention": {"rope_type": "default", "rope_theta": local_theta},
+        },
+    }
+
+
+def _gemma_keys(config: Config) -> dict[str, Any]:
+    sliding = [kind == "sliding_attention" for kind in config["layer_types"]]
+    local = config["rope_parameters"].get("sliding_attention") or {"rope_type": "default", "rope_theta": 1e4}
+    if local["rope_type"] != "default" or (global_rope(config)["rope_type"] == "yarn" and any(sliding)):
+        raise InputError("llama.cpp's gemma3 scales RoPE only linearly, and only in the global layers")
+    for period in (_GEMMA_PERIOD, *range(1, len(sliding) + 2)):
+        if sliding == [(layer + 1) % period > 0 for layer in range(len(sliding))]:
+            break
+    else:
+        raise InputError("llama.cpp's gemma3 needs its global layers evenly spaced")
+    cap = config.get("final_logit_softcapping")
+    return {
+        "attention.sliding_window": config["sliding_window"] if any(sliding) else None,
+        "attention.sliding_window_pattern": period if any(sliding) and period != _GEMMA_PERIOD else None,
+        "rope.freq_base_swa": float(local["rope_theta"]),
+        "final_logit_softcapping": float(cap) if cap else None,
+    }
+
+
+def _context_within_window(config: Config) -> dict[str, Any]:
+    window = config.get("sliding_window") if config["model_type"] != "llama" else None
+    slides = "sliding_attention" in (config.get("layer_types") or ["sliding_attention"])
+    if not (window and slides and window < config["max_position_embeddings"]):
+        return {}
+    log.warning(
+        "llama.cpp has no sliding window for this family, so the GGUF's context is %d tokens.", window
+    )
+    return {"context_length": window}

@@ -1,0 +1,93 @@
+"""Where each of a model's tensors lies in a GGUF file, and how its numbers differ there."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import sqrt
+
+import torch
+from torch import Tensor
+
+from zenith.formats.gguf.architecture import Config, architecture_of, query_scalar
+from zenith.kernels.quantized import QuantizedTensor, Weight, dense
+
+
+@dataclass(frozen=True)
+class Place:
+    name: str  # Hugging Face's
+    gguf_name: str
+    shape: tuple[int, ...]
+    # Llama's RoPE turns neighbouring rows of a head in GGUF, and the head's two halves in transformers.
+    paired_heads: int = 0
+    # Gemma's norms hold `weight - 1` in transformers. A gain stands in for a scale that GGUF has no key for.
+    norm_gain: float | None = None
+
+    def to_gguf(self, weight: Weight) -> Weight:
+        if self.norm_gain is not None:
+            return (dense(weight) + 1) * self.norm_gain
+        return self._reordered(weight, (2, -1))
+
+    def from_gguf(self, weight: Weight) -> Weight:
+        if self.norm_gain is not None:
+            return dense(weight) / self.norm_gain - 1
+        return self._reordered(weight, (-1, 2))
+
+    def _reordered(self, weight: Weight, head: tuple[int, int]) -> Weight:
+        def swapped(rows: Tensor) -> Tensor:
+            return torch.unflatten(rows, 0, (self.paired_heads, *head)).transpose(1, 2)
+
+        if not self.paired_heads:
+            return weight
+        if isinstance(weight, QuantizedTensor):
+            return QuantizedTensor(swapped(weight.packed()), weight.kind)  # still a view of the file
+        return swapped(weight).flatten(end_dim=2)
+
+
+def places(config: Config) -> list[Place]:
+    """Every tensor that a model with this completed config has."""
+    gain = 1.0 if architecture_of(config) == "gemma3" else None
+    table = (config["vocab_size"], config["hidden_size"])
+    return [
+        Place("model.embed_tokens.weight", "token_embd.weight", table),
+        *(place for layer in range(config["num_hidden_layers"]) for place in _layer(config, layer)),
+        Place("model.norm.weight", "output_norm.weight", table[1:], norm_gain=gain),
+        *([] if config["tie_word_embeddings"] else [Place("lm_head.weight", "output.weight", table)]),
+    ]
+
+
+def _layer(config: Config, layer: int) -> Iterator[Place]:
+    architecture = architecture_of(config)
+    llama, gemma = architecture == "llama", architecture == "gemma3"
+    width, inner, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
+    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    attention_bias = config["model_type"] == "llama" and config.get("attention_bias")
+    mlp_bias = config["model_type"] == "llama" and config.get("mlp_bias")
+    qkv_bias = attention_bias or architecture == "qwen2"
+    ours, theirs = f"model.layers.{layer}", f"blk.{layer}"
+
+    for name, gguf_name, shape, paired_heads, bias in (
+        ("self_attn.q_proj", "attn_q", (heads * head, width), heads * llama, qkv_bias),
+        ("self_attn.k_proj", "attn_k", (kv_heads * head, width), kv_heads * llama, qkv_bias),
+        ("self_attn.v_proj", "attn_v", (kv_heads * head, width), 0, qkv_bias),
+        ("self_attn.o_proj", "attn_output", (width, heads * head), 0, attention_bias),
+        ("mlp.gate_proj", "ffn_gate", (inner, width), 0, mlp_bias),
+        ("mlp.up_proj", "ffn_up", (inner, width), 0, mlp_bias),
+        ("mlp.down_proj", "ffn_down", (width, inner), 0, mlp_bias),
+    ):
+        yield Place(f"{ours}.{name}.weight", f"{theirs}.{gguf_name}.weight", shape, paired_heads)
+        if bias:
+            yield Place(f"{ours}.{name}.bias", f"{theirs}.{gguf_name}.bias", shape[:1], paired_heads)
+
+    def norm(name: str, gguf_name: str, size: int, gain: float = 1.0) -> Place:
+        return Place(
+            f"{ours}.{name}.weight", f"{theirs}.{gguf_name}.weight", (size,), 0, gain if gemma else None
+        )
+
+    yield norm("input_layernorm", "attn_norm", width)
+    yield norm("post_attention_layernorm", "post_attention_norm" if gemma else "ffn_norm", width)
+    if gemma or architecture == "qwen3":
+        query_gain = sqrt(query_scalar(config) / config["query_pre_attn_scalar"]) if gemma else 1.0
+        yield norm("self_attn.q_norm", "attn_q_norm", head, query_gain)
+        yield norm("self_attn.k_norm", "attn_k_norm", head)
+    if gemma:
+        yield norm("pre_feedforward_layernorm", "ffn_norm", width)
+        yield norm("post_feedforward_layernorm", "post_ffw_norm", width)

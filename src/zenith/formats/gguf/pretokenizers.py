@@ -1,0 +1,75 @@
+"""How byte-level BPE cuts text into words. GGUF stores only a name for the rules, so here are the rules."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tokenizers import Regex, pre_tokenizers
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SIGNS = r" ?[^\s\p{L}\p{N}]+"
+_SPACE = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_DIGIT, _DIGITS, _THREE_DIGITS = r"\p{N}", r"\p{N}+", r"\p{N}{1,3}"
+
+_LLAMA3 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|{_THREE_DIGITS}|{_SIGNS}[\r\n]*|{_SPACE}"
+_QWEN2 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|{_DIGIT}|{_SIGNS}[\r\n]*|{_SPACE}"
+_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|{_DIGIT}|{_SIGNS}[\r\n/]*|{_SPACE}"
+_GPT4O = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}?|{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}?|{_THREE_DIGITS}"
+    rf"|{_SIGNS}[\r\n/]*|{_SPACE}"
+)
+_CODER = ("[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", _DIGIT)
+
+
+@dataclass(frozen=True)
+class Rules:
+    patterns: tuple[str, ...]  # each cuts the pieces that the one before left
+    whole_words: bool = False  # a word that is in the vocabulary skips the merges
+
+    def build(self) -> pre_tokenizers.PreTokenizer:
+        ends_as_gpt2 = self.patterns[-1] == _GPT2
+        patterns = self.patterns[:-1] if ends_as_gpt2 else self.patterns
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+        return pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(False, use_regex=ends_as_gpt2)])
+
+
+# An export takes the first name of its rules.
+_NAMES = {
+    Rules((_GPT2,)): "gpt-2 phi-2 mpt olmo jais trillion mellum gigachat a.x-4.0",
+    Rules((_DIGIT, _GPT2)): "smollm starcoder refact command-r codeshell exaone minerva-7b",
+    Rules((_LLAMA3,), whole_words=True): "llama-bpe llama3 llama-v3 falcon3 midm-2.0",
+    Rules((_LLAMA3,)): "smaug-bpe dbrx",
+    Rules((_QWEN2,)): "qwen2 deepseek-r1-qwen stablelm2 megrez kormo",
+    Rules((_TEKKEN,), whole_words=True): "tekken",
+    Rules((_GPT4O,)): "gpt-4o",
+    Rules(_CODER): "deepseek-coder",
+    Rules((r"[\p{P}\$\+<=>\^~\|]+", _GPT2, _DIGITS, "[0-9][0-9][0-9]")): "default",
+}
+RULES = {name: rules for rules, names in _NAMES.items() for name in names.split()}
+ADD_BOS_UNLESS_TOLD = {name for name, rules in RULES.items() if rules.whole_words}
+
+
+def recognise(steps: list[Mapping[str, Any]], whole_words: bool) -> str | None:
+    """llama.cpp's name for the steps of a tokenizer.json's pre-tokenizer, if it has one."""
+    patterns = []
+    for step in steps:
+        match step:
+            case {"type": "ByteLevel", "add_prefix_space": False}:
+                patterns += [_GPT2] if step.get("use_regex", True) else []
+            case {"type": "Digits", "individual_digits": individual}:
+                patterns.append(_DIGIT if individual else _DIGITS)
+            case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"} | {
+                "type": "Split",
+                "pattern": {"Regex": pattern},
+                "behavior": "Removed",
+                "invert": True,
+            }:
+                patterns.append(pattern)
+            case _:
+                return None
+    names = _NAMES.get(Rules(tuple(patterns), whole_words))
+    return names.split()[0] if names else None

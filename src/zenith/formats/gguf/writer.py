@@ -1,0 +1,105 @@
+"""A model as one GGUF file, written a tensor at a time."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import gguf
+from gguf import GGMLQuantizationType as Kind
+from gguf import GGUFValue, GGUFValueType
+
+from zenith.formats.gguf.architecture import ROPE_TENSOR, Config, architecture_keys, completed, global_rope
+from zenith.formats.gguf.container import PlannedTensor, byte_size, write_contents
+from zenith.formats.gguf.layout import Place, places
+from zenith.formats.gguf.metadata import typed
+from zenith.formats.gguf.mix import FILE_TYPES, tensor_kind
+from zenith.formats.gguf.reader import GENERATION_KEYS
+from zenith.formats.gguf.rope import rope_divisors
+from zenith.formats.gguf.tokenizer_out import tokenizer_metadata
+from zenith.formats.stored import StoredModel, stop_ids
+from zenith.kernels.quantized import Weight
+from zenith.spec.errors import InputError
+from zenith.spec.exports import Quant
+
+# These describe the base's file, or parts of it that an export does not have.
+_NOT_INHERITED = (
+    "split.",
+    "quantize.",
+    "general.alignment",
+    "gemma3.vision.",
+    "gemma3.mm.",
+    "gemma3.final_logit_softcapping",
+    "gemma3.attention.sliding_window_pattern",
+    "zenith.system_prompt",
+)
+
+
+class NoGgufError(InputError):
+    """llama.cpp could not run this model as it is."""
+
+    def __init__(self, model: StoredModel, reason: InputError) -> None:
+        self.reason = str(reason)
+        super().__init__(f"{model.name} cannot go to GGUF: {reason}. Export it with --to hf.")
+
+
+@dataclass(frozen=True)
+class GgufPlan:
+    """All that a model's GGUF file will say, worked out and checked without reading a weight."""
+
+    model: StoredModel
+    config: Config
+    metadata: Mapping[str, GGUFValue]
+
+    def size(self, quant: Quant) -> int:
+        """In bytes, without the header."""
+        return sum(byte_size(tensor.shape, tensor.kind) for tensor in self._tensors(quant))
+
+    def write(self, path: Path, quant: Quant) -> None:
+        for place in places(self.config):
+            if self.model.weights.shapes.get(place.name) != place.shape:
+                raise InputError(f"{self.model.name} lacks a {place.name} of the shape {list(place.shape)}.")
+        file_type = {
+            "general.file_type": FILE_TYPES[quant][0].value,
+            "general.quantization_version": gguf.GGML_QUANT_VERSION,
+        }
+        write_contents(path, {**self.metadata, **typed(file_type)}, self._tensors(quant))
+
+    def _tensors(self, quant: Quant) -> list[PlannedTensor]:
+        tensors = [
+            PlannedTensor(
+                at.gguf_name, at.shape, tensor_kind(at, quant, self.config), partial(self._read, at)
+            )
+            for at in places(self.config)
+        ]
+        divisors = rope_divisors(global_rope(self.config), self.config["head_dim"])
+        if divisors is not None:
+            tensors.append(PlannedTensor(ROPE_TENSOR, tuple(divisors.shape), Kind.F32, divisors.clone))
+        return tensors
+
+    def _read(self, place: Place) -> Weight:
+        return place.to_gguf(self.model.weights[place.name])
+
+
+def plan_gguf(model: StoredModel) -> GgufPlan:
+    """The model's adapter, if it has one, is not part of the file: merge it first."""
+    inherited = {
+        key: value for key, value in model.gguf_metadata.items() if not key.startswith(_NOT_INHERITED)
+    }
+    try:
+        config = completed(model.config)
+        architecture = typed(architecture_keys(config))
+        tokenizer = tokenizer_metadata(model.tokenizer, config["vocab_size"], stop_ids(model), inherited)
+    except InputError as reason:
+        raise NoGgufError(model, reason) from None
+    general = typed({"general.type": "model", "general.name": Path(model.name).name.removesuffix(".gguf")})
+    return GgufPlan(model, config, general | inherited | architecture | tokenizer | _generation_keys(model))
+
+
+def _generation_keys(model: StoredModel) -> dict[str, GGUFValue]:
+    values: dict[str, GGUFValue] = {}
+    for name, (key, kind) in GENERATION_KEYS.items():
+        if (value := model.generation_config.get(name)) is not None:
+            signed = {key: GGUFValue(value, GGUFValueType.INT32)}
+            values |= signed if kind is int else typed({key: kind(value)})
+    return values

@@ -1,0 +1,1 @@
+"""Ollama's model store and Modelfiles: in and out."""

@@ -1,0 +1,128 @@
+"""The Modelfile that makes Ollama prompt a model as it was trained, and stop where it was taught to."""
+
+import logging
+import re
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from zenith.formats.gguf.writer import GgufPlan
+from zenith.formats.ollama.joints import SYSTEM, UnreadableTemplate, find_joints, same_prompts
+from zenith.formats.ollama.templates import as_go, go_renderer, jinja_renderer
+from zenith.formats.stored import StoredModel, stop_ids
+from zenith.spec.errors import InputError
+
+log = logging.getLogger(__name__)
+
+WEIGHTS_NAME, MODELFILE_NAME = "model.gguf", "Modelfile"
+ORIGIN_KEY = "zenith.ollama"
+# generation_config.json's name -> Ollama's
+SAMPLING = {
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "repeat_penalty",
+}
+_CONTEXT = 8192  # Ollama allocates its cache for all of it, so a model's full 128k would be a burden
+
+
+class Origin(BaseModel):
+    """What Ollama kept beside the weights of a model taken from it. It travels in the GGUF's metadata."""
+
+    version: Literal[1] = 1
+    template: str | None = None
+    parameters: dict[str, Any] = {}
+    messages: list[dict[str, Any]] = []
+    license: str | None = None
+
+
+def modelfile(plan: GgufPlan, trained_length: int = 0) -> str:
+    model = plan.model
+    origin = _origin(model)
+    system = model.generation_config.get("system_prompt")
+    quotable = not system or _quotable(system)
+    template = _template(model, origin, built_in_system=None if quotable else system)
+    lines = [f"FROM ./{WEIGHTS_NAME}", f'TEMPLATE """{template}"""']
+    if system and quotable:
+        lines.append(f'SYSTEM """{system}"""')
+    for name, value in _parameters(plan, origin, trained_length).items():
+        lines += [
+            f"PARAMETER {name} {_value(each)}" for each in (value if isinstance(value, list) else [value])
+        ]
+    if origin:
+        lines += [f"MESSAGE {each['role']} {_value(each['content'])}" for each in origin.messages]
+        lines += [f"LICENSE {_value(origin.license)}"] if origin.license else []
+    return "\n".join(lines) + "\n"
+
+
+def _origin(model: StoredModel) -> Origin | None:
+    if ORIGIN_KEY not in model.gguf_metadata:
+        return None
+    try:
+        return Origin.model_validate_json(model.gguf_metadata[ORIGIN_KEY].value)
+    except ValidationError:
+        log.warning("%s: the Ollama settings in %s cannot be read, and are left out.", model.name, ORIGIN_KEY)
+        return None
+
+
+def _template(model: StoredModel, origin: Origin | None, built_in_system: str | None) -> str:
+    if not model.tokenizer.chat_template:
+        return "{{ .Prompt }}"
+    trained = jinja_renderer(model.tokenizer)
+    always_system = bool(model.generation_config.get("system_prompt"))
+    inherited = origin.template if origin and not built_in_system else None
+    if inherited and _quotable(inherited) and same_prompts(go_renderer(inherited), trained, always_system):
+        return inherited
+    try:
+        joints = find_joints(trained)
+    except UnreadableTemplate as reason:
+        raise InputError(
+            f"The chat template of {model.name} cannot be put into Ollama's form: {reason}. "
+            "Export with --to gguf for llama.cpp, or train with --chat_template chatml."
+        ) from None
+    source = model.tokenizer.get_chat_template()
+    thinks = "</think>" in source
+    if not same_prompts(go_renderer(as_go(joints, thinks)), trained):
+        log.warning("Ollama's prompts will differ from the trained ones: the template is too irregular.")
+    if joints.tools is None and "tool_call" in source:
+        log.warning("The Modelfile's template has no tools: this format's cannot be put into Ollama's form.")
+    if built_in_system:
+        before_user = {
+            turn: text
+            if turn.system
+            else joints.before_user[turn._replace(system=True)].replace(SYSTEM, built_in_system)
+            for turn, text in joints.before_user.items()
+        }
+        joints = replace(joints, before_user=before_user)
+    return as_go(joints, thinks)
+
+
+def _parameters(plan: GgufPlan, origin: Origin | None, trained_length: int) -> dict[str, Any]:
+    model = plan.model
+    context = plan.metadata[plan.metadata["general.architecture"].value + ".context_length"].value
+    # Ollama's own default penalises repetition, which would change the trained answers.
+    parameters: dict[str, Any] = dict(origin.parameters) if origin else {"repeat_penalty": 1.0}
+    parameters |= {
+        theirs: model.generation_config[ours]
+        for ours, theirs in SAMPLING.items()
+        if model.generation_config.get(ours) is not None
+    }
+    parameters["num_ctx"] = max(
+        parameters.get("num_ctx", min(context, _CONTEXT)), min(context, trained_length)
+    )
+    stops = [str(model.tokenizer.decode([index])) for index in stop_ids(model)]
+    parameters["stop"] = list(dict.fromkeys([*filter(str.strip, stops), *parameters.get("stop", [])]))
+    return parameters
+
+
+def _quotable(text: str) -> bool:
+    """A Modelfile has no escapes: it ends a text at three quotes, and drops what cannot be printed."""
+    return not re.search(r'"""\s*[\r\n]', text) and re.sub(r"[\t\r\n]", "", text).isprintable()
+
+
+def _value(value: Any) -> str:
+    if not isinstance(value, str):
+        return str(value).lower()
+    return f'"{value}"' if re.fullmatch(r'[^"\r\n]+', value) else '"""' + value.replace('"""', "'''") + '"""'

@@ -1,0 +1,121 @@
+"""`ollama:NAME`: a model from Ollama's store on this machine, prompted as Ollama prompts it."""
+
+import json
+import logging
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from zenith.formats.gguf.metadata import typed
+from zenith.formats.gguf.reader import read_gguf
+from zenith.formats.gguf.tokenizer_out import adds_bos
+from zenith.formats.ollama.joints import UnreadableTemplate, find_joints, same_prompts
+from zenith.formats.ollama.modelfile import ORIGIN_KEY, SAMPLING, Origin
+from zenith.formats.ollama.templates import as_jinja, go_renderer, jinja_renderer
+from zenith.formats.stored import StoredModel, stop_ids
+from zenith.spec.errors import InputError, did_you_mean, first_line
+
+log = logging.getLogger(__name__)
+
+SCHEME = "ollama:"
+
+_USUAL_STORES = ("~/.ollama/models", "/usr/share/ollama/.ollama/models", "/var/lib/ollama/.ollama/models")
+_LAYER = "application/vnd.ollama.image."
+
+
+def read_ollama(name: str) -> StoredModel:
+    manifest = _find_manifest(name.removeprefix(SCHEME))
+    try:
+        layers = _layers(manifest)
+        texts = {
+            kind: layers[kind].read_text("utf-8")
+            for kind in ("template", "system", "params", "messages", "license")
+            if kind in layers
+        }
+        origin = Origin(
+            template=texts.get("template"),
+            parameters=json.loads(texts.get("params", "{}")),
+            messages=json.loads(texts.get("messages", "[]")),
+            license=texts.get("license"),
+        )
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise InputError(
+            f"{name} cannot be read from {manifest}: {first_line(error)}. Pull it again."
+        ) from None
+    if "model" not in layers:
+        raise InputError(
+            f"{name} has no GGUF weights on this machine, as with a cloud model. Pull a local one."
+        )
+    if "adapter" in layers:
+        raise InputError(
+            f"{name} has an ADAPTER, which Zenith cannot take from Ollama. Name its run or PEFT folder."
+        )
+
+    model = read_gguf(layers["model"])
+    generation: dict[str, Any] = dict(model.generation_config)
+    sampling = {
+        ours: origin.parameters[theirs] for ours, theirs in SAMPLING.items() if theirs in origin.parameters
+    }
+    if sampling.get("temperature") != 0:  # which transformers would refuse beside do_sample
+        generation |= sampling | ({"do_sample": True} if sampling else {})
+    if texts.get("system"):
+        generation["system_prompt"] = texts["system"]
+    metadata = {**model.gguf_metadata, **typed({ORIGIN_KEY: origin.model_dump_json()})}
+    model = replace(model, name=name, generation_config=generation, gguf_metadata=metadata)
+    _adopt_template(model, origin)
+    return model
+
+
+def _adopt_template(model: StoredModel, origin: Origin) -> None:
+    """Ollama prompts by its own template. The file's stays only if it agrees, since it may know tools."""
+    tokenizer = model.tokenizer
+    if origin.template is None or origin.template.replace(" ", "").strip() == "{{.Prompt}}":
+        return
+    theirs = go_renderer(origin.template)
+    always_system = "system_prompt" in model.generation_config
+    if tokenizer.chat_template and same_prompts(theirs, jinja_renderer(tokenizer), always_system):
+        return
+    added = tokenizer.get_added_vocab()
+    stops = [str(tokenizer.decode([index])) for index in stop_ids(model)]
+    stops += [text for text in origin.parameters.get("stop", []) if text in added]
+    try:
+        joints = find_joints(theirs)
+    except UnreadableTemplate as reason:
+        log.warning("%s: its Ollama template cannot be used (%s), so the file's own is.", model.name, reason)
+        return
+    tokenizer.chat_template = as_jinja(joints, tokenizer.bos_token if adds_bos(tokenizer) else "", stops)
+
+
+def _layers(manifest: Path) -> dict[str, Path]:
+    layers: dict[str, Path] = {}
+    for layer in json.loads(manifest.read_bytes())["layers"] or []:
+        if not re.fullmatch(r"sha256[:-][0-9a-f]{64}", layer["digest"]):
+            raise ValueError(f"{layer['digest']!r} is not a digest")
+        blob = manifest.parents[4] / "blobs" / layer["digest"].replace(":", "-")
+        layers.setdefault(layer["mediaType"].removeprefix(_LAYER), blob)
+    return layers
+
+
+def _find_manifest(name: str) -> Path:
+    """Manifests lie at manifests/host/namespace/model/tag, and a name may leave out all but the model."""
+    *path, last = name.lower().split("/")
+    model, _, tag = last.partition(":")
+    wanted = [*(path or ["library"]), model, tag or "latest"]
+    places = [os.environ["OLLAMA_MODELS"]] if os.environ.get("OLLAMA_MODELS") else _USUAL_STORES
+    stores = [Path(place).expanduser() for place in places]
+    manifests = [
+        each
+        for store in stores
+        if os.access(store, os.R_OK)
+        for each in sorted(store.glob("manifests/*/*/*/*"))
+    ]
+    for manifest in manifests:
+        if [part.lower() for part in manifest.parts[-len(wanted) :]] == wanted:
+            return manifest
+    known = [f"{each.parts[-3]}/{each.parts[-2]}:{each.name}".removeprefix("library/") for each in manifests]
+    raise InputError(
+        f"Ollama has no model {name} in {' or '.join(map(str, stores))}.{did_you_mean(name, known)} "
+        f"Run `ollama pull {name}`, or set OLLAMA_MODELS to its store."
+    )
