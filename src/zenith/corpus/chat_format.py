@@ -60,10 +60,10 @@ class ChatFormat:
                 continue
             switches = self.layout.thinking.switches if message.reasoning else {}
             if previous is None:
-                prompt = self._template.render(entries[:at], chat.tools, prompt=True, **switches)
+                prompt = self._template.prompt(entries[:at], chat.tools, **switches)
             else:
                 prompt = self._bridge(chat, entries[:at], previous, switches)
-            _check_shown(chat.messages[(previous or -1) + 1 : at], prompt)
+            _check_shown(chat.messages[previous or 0 : at], prompt)
             layout = self.layout.after(prompt)
             if message.calls:
                 yield prompt, self._calls(message, chat.tools, layout, switches)

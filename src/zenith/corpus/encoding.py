@@ -4,7 +4,7 @@ import hashlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import chain
+from itertools import chain, cycle
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,8 @@ class Encoder:
         self._first = Continuation(vocabulary, "")
         self._mid_text = Continuation(vocabulary, "a")
         self._reply = Continuation(vocabulary, layout.cue if layout else "")
-        self._later_prompt = Continuation(vocabulary, layout.end_marker if layout else "")
+        self._end_marker = layout.end_marker if layout else ""
+        self._later_prompt = Continuation(vocabulary, self._end_marker)
         tail = layout.tail if layout else ""
         self._tail = self._later_prompt.own_ids(
             vocabulary.encode([self._later_prompt.prefix + tail])[0], tail
@@ -57,17 +58,27 @@ class Encoder:
             yield self._windows(self._spare_text[None], self._spare_owners[None], [])
 
     def _tokenise(self, batch: list[Draft]) -> Pieces:
-        texts = [text for draft in batch for text in draft.pieces]
-        seams = [seam for draft in batch for seam in self._seams(draft)]
-        encoded = self._vocabulary.encode(
-            [seam.prefix + text for seam, text in zip(seams, texts, strict=True)]
-        )
-        return [seam.own_ids(ids, text) for seam, ids, text in zip(seams, encoded, texts, strict=True)]
+        """The ids of each draft's pieces. Equal texts are tokenised once."""
+        requests = [request for draft in batch for request in self._requests(draft)]
+        distinct = list(dict.fromkeys(requests))
+        encoded = self._vocabulary.encode([seam.prefix + text for seam, text in distinct])
+        ids = {
+            (seam, text): seam.own_ids(each, text)
+            for (seam, text), each in zip(distinct, encoded, strict=True)
+        }
+        return [ids[request] for request in requests]
 
-    def _seams(self, draft: Draft) -> list[Continuation]:
+    def _requests(self, draft: Draft) -> list[tuple[Continuation, str]]:
+        """A chat's first prompt goes in two, so that a system turn common to many chats is one text."""
         if isinstance(content := draft.example.content, Passage):
-            return [self._first if content.opens else self._mid_text]
-        return [self._first, self._reply] + [self._later_prompt, self._reply] * (len(draft.pieces) // 2 - 1)
+            return [(self._first if content.opens else self._mid_text, draft.pieces[0])]
+        first_turn, marker, rest = draft.pieces[0].partition(self._end_marker)
+        seams = cycle([self._reply, self._later_prompt])
+        return [
+            (self._first, first_turn + marker),
+            (self._later_prompt, rest),
+            *zip(seams, draft.pieces[1:], strict=False),
+        ]
 
     def _samples(self, batch: list[Draft], tokenised: Future[Pieces]) -> Samples:
         is_text = isinstance(batch[0].example.content, Passage)
@@ -78,8 +89,9 @@ class Encoder:
         entries = []
         taken = 0
         for draft in batch:
-            pieces = encoded[taken : taken + len(draft.pieces)]
-            taken += len(pieces)
+            first_turn, *pieces = encoded[taken : taken + 1 + len(draft.pieces)]
+            taken += 1 + len(pieces)
+            pieces[0] = first_turn + pieces[0]
             if len(pieces[0]) >= self._limit:
                 detail = f"its prompt leaves no room for a reply in max_seq_length {self._limit}"
                 self._tally.drop(draft.example, "no_target", detail)
@@ -112,18 +124,16 @@ class Encoder:
         return [pieces[0], pieces[1][: self._limit - len(pieces[0])]]
 
     def _text(self, batch: list[Draft], encoded: Pieces) -> Samples:
-        keys = []
+        keys, pieces = [], []
         for draft, ids in zip(batch, encoded, strict=True):
             passage = draft.example.content
             assert isinstance(passage, Passage)
             keys.append(content_key(draft.pieces) if len(ids) >= _SHORTEST_DUPLICATE else NO_KEY)
-            if passage.opens:
-                ids[:0] = self._vocabulary.document_start
-            if passage.closes:
-                ids.append(self._vocabulary.document_end)
-        lengths = [len(ids) for ids in encoded]
+            start, end = self._vocabulary.document_start, self._vocabulary.document_end
+            pieces.append([*start] * passage.opens + ids + [end] * passage.closes)
+        lengths = [len(ids) for ids in pieces]
         text = np.concatenate(
-            [self._spare_text, np.fromiter(chain.from_iterable(encoded), np.int32, sum(lengths))]
+            [self._spare_text, np.fromiter(chain.from_iterable(pieces), np.int32, sum(lengths))]
         )
         numbers = self._example_count + np.arange(len(batch))
         owners = np.concatenate([self._spare_owners, np.repeat(numbers, lengths)])

@@ -124,6 +124,8 @@ class ExampleReader:
         shape = self._recognise(tuple(fields))
         if isinstance(shape, UnknownShape | MessageRow) or isinstance(shape, Text) == self.has_chats:
             raise self._misfit(shape, fields, value)
+        if isinstance(shape, Exchange) and shape.prompt == getattr(self.shape, "context", None):
+            raise self._misfit(shape, fields, value)  # an input that has lost its instruction
         if isinstance(shape, Text):
             text = as_text(fields[shape.text], shape.text)
             return [passage for _, passage in split_passages([text])] or [Passage("", True, True)]

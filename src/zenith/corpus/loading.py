@@ -71,26 +71,36 @@ class Corpus:
             return self.train.steps(size, start)
         return steps_over(self.train, size, start, self.seed, self.curriculum)
 
-    def in_file_order(self) -> Iterator[Sample]:
-        """The samples of train_data, before any are held out."""
-        if isinstance(self.train, Stream):
-            return chain.from_iterable(self.train.blocks())
-        return iter(self.prepared["train_data"].samples)
+    def blocks(self) -> Iterator[Samples]:
+        """The samples of train_data in file order, before any are held out: in one block unless streaming."""
+        return (
+            self.train.blocks()
+            if isinstance(self.train, Stream)
+            else iter([self.prepared["train_data"].samples])
+        )
 
-    def leaked(self) -> Samples:
-        """The training samples whose rows also stand in eval_data or test_data."""
+    def in_file_order(self) -> Iterator[Sample]:
+        return chain.from_iterable(self.blocks())
+
+    def leaked(self, samples: Samples) -> Samples:
+        """Those whose rows also stand in eval_data or test_data."""
         given = [part.samples for setting, part in self.prepared.items() if setting != "train_data"]
-        if isinstance(self.train, Stream) or not given:
+        if not given:
             return _NONE
-        keys = np.concatenate([samples.own_example_keys() for samples in given])
-        return self.train.take(self.train.spanning(np.isin(self.train.example_keys, keys)))
+        keys = np.concatenate([each.own_example_keys() for each in given])
+        return samples.take(samples.spanning(np.isin(samples.example_keys, keys)))
 
     def write_dropped(self, folder: Path) -> None:
-        """Writes dropped.jsonl, if any row was dropped. A stream adds to it as it is read."""
-        lines = self._dropped_lines()
-        if first := next(lines, None):
-            with whole_file(folder / "dropped.jsonl") as scratch, scratch.open("wb") as file:
-                file.writelines(line.encode(errors="backslashreplace") for line in chain([first], lines))
+        """Writes dropped.jsonl, if any row was dropped. A stream drops more as it is read."""
+        if next(self._dropped_lines(), None):
+            self.write_dropped_to(folder / "dropped.jsonl")
+
+    def write_dropped_to(self, path: Path) -> None:
+        with (
+            whole_file(path) as scratch,
+            scratch.open("w", encoding="utf-8", errors="backslashreplace") as file,
+        ):
+            file.writelines(self._dropped_lines())
 
     def _dropped_lines(self) -> Iterator[str]:
         if isinstance(self.train, Stream):
@@ -120,7 +130,7 @@ def load_corpus(
     train: Samples | Stream
     if settings.streaming:
         train = Stream(pipelines["train_data"], seed, fraction)
-        held_out, marker_ids = train.held_out, train.marker_ids
+        held_out, marker_ids = train.held_out, train.tally.marker_ids
     else:
         train, held_out = _split(prepared["train_data"].samples, fraction, seed)
         marker_ids = prepared["train_data"].tally.marker_ids
@@ -143,7 +153,7 @@ def load_corpus(
         pipelines=pipelines,
         prepared=prepared,
     )
-    if leaked := corpus.leaked():
+    if isinstance(train, Samples) and (leaked := corpus.leaked(train)):
         log.warning(
             f"{len(leaked):,} training samples also stand in the held-out data, "
             "so its loss will look better than it is. Remove them from one side."
@@ -168,6 +178,8 @@ def _open_readers(settings: DataSettings) -> dict[str, list[ExampleReader]]:
         streaming = settings.streaming and setting == "train_data"
         if sources := find_sources(getattr(settings, setting), setting, streaming=streaming):
             readers[setting] = [ExampleReader(source, settings, at) for at, source in enumerate(sources)]
+            readings = dict.fromkeys(reader.description for reader in readers[setting])
+            log.info(f"Reading {setting} as {'; and as '.join(readings)}.")
     return readers
 
 

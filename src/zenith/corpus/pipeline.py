@@ -1,10 +1,12 @@
 """One setting's data, from its sources to its samples: the stages of this package, joined."""
 
+import gc
 import hashlib
 import json
 import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -68,6 +70,7 @@ class Pipeline:
             reported = time.monotonic()
             for part in self.encode(self.examples(), tally):
                 yield part
+                gc.collect(1)
                 if time.monotonic() - reported > _PROGRESS_EVERY:
                     log.info(f"Tokenising {self.setting}: {tally.rows:,} rows so far.")
                     reported = time.monotonic()
@@ -80,15 +83,16 @@ class Pipeline:
             self.settings.model_dump(mode="json", include=_READING_SETTINGS),
             [self.max_seq_length, self.min_quality_score],
         ]
-        prepared = cached(identity, build)
+        with _without_full_collections():
+            prepared = cached(identity, build)
         if not prepared.samples:
             raise self.nothing_left(prepared.tally)
         self.report(prepared.tally)
         return prepared
 
-    def report(self, tally: Tally) -> None:
+    def report(self, tally: Tally, *, so_far: bool = False) -> None:
         for notice in tally.notices(self.names, self.max_seq_length):
-            log.warning(f"{self.setting}: {notice}")
+            log.warning(f"{self.setting}{', so far' if so_far else ''}: {notice}")
 
     def nothing_left(self, tally: Tally) -> InputError:
         remedy = (
@@ -100,3 +104,15 @@ class Pipeline:
     def dropped_line(self, entry: dict[str, Any]) -> str:
         """Entries count files, since a cached one may have been made under another name."""
         return json.dumps(entry | {"file": self.names[entry["file"]]}, ensure_ascii=False) + "\n"
+
+
+@contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """Each one walks all of torch and transformers, and rows in flight set one off every second."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -34,15 +34,12 @@ class Stream:
         self._pipeline = pipeline
         self._seed = seed
         self._fraction = eval_fraction
-        self._blocks_reported = 0
+        self._blocks_counted = 0
         self.dropped: list[dict[str, Any]] = []
-        self.marker_ids: set[int] = set()
+        self.tally = Tally()  # of the blocks read so far, each once
         first = next((block for block in self.blocks() if block), None)
         if first is None:
-            tally = Tally()
-            list(pipeline.encode(pipeline.examples(), tally))
-            raise pipeline.nothing_left(tally)
-        self.first_size = len(first)
+            raise pipeline.nothing_left(self.tally)
         wanted = held_out_count(len(first), eval_fraction)
         self.held_out = first.take(choose_held_out(first, wanted, seed))
         self._held_examples = self.held_out.own_example_keys()
@@ -54,13 +51,11 @@ class Stream:
             block = _take(examples, min(FIRST_BLOCK << min(number, 20), LARGEST_BLOCK))
             if not block:
                 return
-            is_new = number == self._blocks_reported
+            is_new = number == self._blocks_counted
             tally = Tally(record=self._keep_drop) if is_new else Tally()
             samples = Samples.join(list(self._pipeline.encode(block, tally)))
             if is_new:
-                self._blocks_reported += 1
-                self.marker_ids |= tally.marker_ids
-                self._pipeline.report(tally)
+                self._count(tally)
             yield samples
 
     def steps(self, size: int, start: int) -> Iterator[list[Sample]]:
@@ -98,6 +93,14 @@ class Stream:
         if self._fraction:
             is_held |= scramble(keys, self._seed) / 2.0**64 < self._fraction
         return is_held | block.spanning(np.isin(block.example_keys, self._held_examples))
+
+    def _count(self, block: Tally) -> None:
+        """A notice for each kind of drop or cut as it first appears; one a block would bury the progress."""
+        is_news = {*block.dropped, *block.changed} - {*self.tally.dropped, *self.tally.changed}
+        self.tally.add(block)
+        self._blocks_counted += 1
+        if is_news:
+            self._pipeline.report(self.tally, so_far=True)
 
     def _keep_drop(self, entry: dict[str, Any]) -> None:
         if len(self.dropped) < _DROPS_KEPT:

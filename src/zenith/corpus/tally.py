@@ -11,7 +11,7 @@ from zenith.corpus.reading.documents import Passage
 from zenith.corpus.reading.rows import BadRow
 
 _EXCERPT = 4000  # characters of a dropped row that are written out
-CUTS = ("cut_at_turn", "cut_in_reply")
+_CUTS = ("cut_at_turn", "cut_in_reply")
 _NOTICES = {
     "cut_at_turn": "{chats} over max_seq_length {limit}, cut at the end of a turn.",
     "cut_in_reply": "{chats} cut inside the first reply, without its end marker. "
@@ -41,6 +41,17 @@ class Tally:
         self.dropped[reason] += 1
         self.first_drop = self.first_drop or entry
         self.record(entry | {"row": _excerpt(example.row.value)})
+
+    def add(self, other: "Tally") -> None:
+        self.rows += other.rows
+        self.dropped += other.dropped
+        self.changed += other.changed
+        self.first_drop = self.first_drop or other.first_drop
+        self.marker_ids |= other.marker_ids
+
+    @property
+    def cuts(self) -> dict[str, int]:
+        return {kind: self.changed[kind] for kind in _CUTS if self.changed[kind]}
 
     def as_json(self) -> dict[str, Any]:
         counts = {"rows": self.rows, "dropped": self.dropped, "changed": self.changed}

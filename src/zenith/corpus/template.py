@@ -4,6 +4,7 @@ import datetime
 import json
 import re
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,11 @@ CHATML = (
 TRAINING_DATE = datetime.datetime(2025, 1, 1)
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
+_AWKWARD = "Zq " + "\"a\" & 'b' < 1 > {é} \\ \r\n\n\n\t  中文. " * 200 + "qZ"
+_MAY_STEER = re.compile(
+    r"<[\w/|\uff5c]|/(no_?)?think|\[/?[A-Z_]+\]"
+)  # tags and switches that templates look for
+
 
 class Template:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", *, fixed_date: bool) -> None:
@@ -32,6 +38,7 @@ class Template:
             sources = {name: _TODAY.sub(_training_date, source) for name, source in sources.items()}
         self._plain = sources.get("default") or next(iter(sources.values()))
         self._with_tools = sources.get("tool_use", self._plain)
+        self._frame = lru_cache(maxsize=64)(self._find_frame)
         self._special_tokens = dict(tokenizer.special_tokens_map)
         from transformers.utils.chat_template_utils import render_jinja_template  # in Jinja's sandbox
 
@@ -54,12 +61,33 @@ class Template:
             raise BadRow(f"the chat template refuses it ({first_line(error)})") from None
         return str(texts[0])
 
+    def prompt(self, messages: list[dict[str, Any]], tools: Any = None, **switches: Any) -> str:
+        """As `render` gives it. Most chats are one plain question, which goes into a frame rendered once."""
+        *earlier, last = messages
+        text = last["content"]
+        is_plain = last["role"] == "user" and text == text.strip() and not _MAY_STEER.search(text)
+        if (
+            is_plain
+            and not tools
+            and not switches
+            and [entry["role"] for entry in earlier] in ([], ["system"])
+        ):
+            frame = self._frame(earlier[0]["content"] if earlier else None)
+            if len(frame) == 2:
+                return text.join(frame)
+        return self.render(messages, tools, prompt=True, **switches)
+
     def attempt(self, messages: list[dict[str, Any]], tools: Any = None, **options: Any) -> str:
         """The same, but empty where the template refuses."""
         try:
             return self.render(messages, tools, **options)
         except BadRow:
             return ""
+
+    def _find_frame(self, system: str | None) -> list[str]:
+        """The text before and after a question; not two texts where the template alters questions."""
+        earlier = [] if system is None else [{"role": "system", "content": system}]
+        return self.attempt([*earlier, {"role": "user", "content": _AWKWARD}], prompt=True).split(_AWKWARD)
 
 
 def read_template(setting: str, adds_bos: bool) -> str:

@@ -39,7 +39,10 @@ class Vocabulary:
             raise InputError(
                 "The model has no tokenizer.json. Load and save its tokenizer with transformers."
             )
-        tokenizer = copy.deepcopy(base)
+        tables = [
+            value for value in vars(base).values() if isinstance(value, list | dict) and len(value) > 10_000
+        ]
+        tokenizer = copy.deepcopy(base, {id(table): table for table in tables})  # large, and never changed
         backend = tokenizer.backend_tokenizer
         backend.no_truncation()
         backend.no_padding()

@@ -53,6 +53,15 @@ def read_chunks(path: Path, *, quiet: bool = False) -> Iterator[str]:
         yield from chunks if encoding else _utf8_or_western(chunks, path, quiet)
 
 
+def without_fence(chunks: Iterator[str]) -> Iterator[str]:
+    """Data copied from a chat window comes inside a Markdown code fence. Lines keep their numbers."""
+    held, fenced = re.subn(r"\A(\s*)```\w*[ \t]*(?=\n)", r"\1", next(chunks, ""))
+    for chunk in chunks:
+        yield held
+        held = chunk
+    yield re.sub(r"\n```\s*\Z", "\n", held) if fenced else held
+
+
 def split_lines(chunks: Iterable[str]) -> Iterator[str]:
     """Lines with their ends. One over the row limit is cut just past it, so that it is never held whole."""
     rest = ""

@@ -18,13 +18,13 @@ class Passage:
 
 
 def split_passages(chunks: Iterable[str]) -> Iterator[tuple[int, Passage]]:
-    """Each passage with its first line's number. Line ends around a document are not part of it."""
+    """Each passage with its first line's number. Blank lines around a document are not part of it."""
     rest, line, opens = "", 1, True
 
     def cut(text: str, closes: bool) -> Iterator[tuple[int, Passage]]:
         nonlocal rest, line, opens
         start = len(text) - len(text.lstrip("\n")) if opens else 0
-        stop = len(text.rstrip("\n"))
+        stop = len(text.rstrip())
         line += start
         while stop - start > PASSAGE + len(SEPARATOR):
             end = _seam(text, start)

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import pyarrow as pa
 
 from zenith.corpus.reading import columnar
-from zenith.corpus.reading.decoding import first_bytes, open_bytes, read_chunks
+from zenith.corpus.reading.decoding import first_bytes, open_bytes, read_chunks, without_fence
 from zenith.corpus.reading.documents import split_passages
 from zenith.corpus.reading.json_files import read_json, starts_as_json
 from zenith.corpus.reading.rows import Row
@@ -105,9 +105,9 @@ class DataFile:
         head = next(chunks, "")
         chunks = chain([head], chunks)
         if suffix in _JSON or starts_as_json(head):
-            return read_json(chunks, self.name, hints.is_record)
+            return read_json(without_fence(chunks), self.name, hints.is_record)
         if suffix in _DELIMITERS or _starts_as_table(head, hints):
-            return read_delimited(chunks, _DELIMITERS.get(suffix, "\t"), hints.header)
+            return read_delimited(without_fence(chunks), _DELIMITERS.get(suffix, "\t"), hints.header)
         return (Row(f"line {line}", passage) for line, passage in split_passages(chunks))
 
     def _unreadable(self, error: Exception) -> InputError:

@@ -19,6 +19,7 @@ from zenith.corpus.reading.rows import (
 from zenith.spec.errors import InputError
 
 _MAX_WRAPPER_CHARACTERS = 2**30  # an object around the rows has to be parsed whole
+_OPENING_COMMENTS = re.compile(r"\A(\s*(#|//).*)+")
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
 
@@ -56,7 +57,7 @@ def starts_as_json(head: str) -> bool:
 
 def read_json(chunks: Iterator[str], name: str, is_record: Callable[[dict[str, Any]], bool]) -> Iterator[Row]:
     """`is_record` tells a file that holds one record from an object wrapped around the records."""
-    head = next(chunks, "")
+    head = _OPENING_COMMENTS.sub(lambda found: "\n" * found[0].count("\n"), next(chunks, ""))
     chunks = chain([head], chunks)
     if _has_a_value_per_line(head, named_so=re.search(r"\.(jsonl|ndjson)\b", name.lower()) is not None):
         return _lines(chunks)
@@ -75,7 +76,8 @@ def _has_a_value_per_line(head: str, named_so: bool) -> bool:
 
 def _lines(chunks: Iterator[str]) -> Iterator[Row]:
     for number, line in enumerate(split_lines(chunks), start=1):
-        if text := line.strip().lstrip("\ufeff").removesuffix(","):
+        text = line.strip().lstrip("\ufeff").removesuffix(",")
+        if text and not text.startswith(("#", "//")):
             try:
                 value = too_large() if len(line) > MAX_ROW_CHARACTERS else parse_json(text)
             except BadRow as fault:

@@ -1,0 +1,120 @@
+"""`data`: what a run would train on, and what it drops and why."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby, islice
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zenith.api.base import open_base
+from zenith.corpus.loading import Corpus, load_corpus
+from zenith.corpus.survey import survey
+from zenith.spec.errors import InputError
+from zenith.spec.recipe import Recipe
+from zenith.spec.sample import NO_TARGET, Sample
+from zenith.spec.shape import context_length_of
+
+_BINS = 10
+
+Preview = tuple[tuple[str, bool], ...]
+"""A sample's text in stretches, each with whether the model is trained to write it."""
+
+
+@dataclass(frozen=True)
+class DataReport:
+    """Counts are of train_data, before any of it is held out."""
+
+    sources: dict[str, str]  # each file or data set, and how it was read
+    rows: int
+    samples: int
+    dropped: dict[str, int]  # by reason
+    cut: dict[str, int]  # chats over max_seq_length: cut_at_turn, cut_in_reply
+    tokens: int
+    target_tokens: int
+    max_seq_length: int
+    lengths: tuple[tuple[int, int, int], ...]  # a histogram: shortest, longest, samples
+    held_out: int
+    in_held_out: int  # training samples that also stand in eval_data or test_data
+    complete: bool  # False where only the start of a long stream was read
+    previews: tuple[Preview, ...]
+    in_held_out_previews: tuple[Preview, ...]
+
+
+def data(recipe: Recipe, *, previews: int = 3, dropped_to: str | PathLike[str] | None = None) -> DataReport:
+    """Prepares the recipe's data as `train` would, without loading weights, and describes it.
+
+    `dropped_to` names a file for the dropped rows and their reasons, a JSON object a line.
+    """
+    if previews < 0:
+        raise InputError(f"previews cannot be {previews}: it should be 0 or more.")
+    corpus = _open_corpus(recipe)
+    found = survey(corpus)
+    _write_dropped(corpus, dropped_to)
+    lengths = found.entries["length"]
+    return DataReport(
+        sources={reader.source.name: reader.description for reader in corpus.pipelines["train_data"].readers},
+        rows=found.tally.rows,
+        samples=len(lengths),
+        dropped=dict(found.tally.dropped.most_common()),
+        cut=found.tally.cuts,
+        tokens=int(lengths.sum(dtype=np.int64)),
+        target_tokens=int(found.entries["targets"].sum(dtype=np.int64)),
+        max_seq_length=corpus.max_seq_length,
+        lengths=_histogram(lengths),
+        held_out=len(corpus.held_out),
+        in_held_out=found.leaked_count,
+        complete=found.is_complete,
+        previews=tuple(_preview(corpus, sample) for sample in islice(corpus.in_file_order(), previews)),
+        in_held_out_previews=tuple(_preview(corpus, sample) for sample in found.leaked[:previews]),
+    )
+
+
+def dump(recipe: Recipe, *, dropped_to: str | PathLike[str] | None = None) -> Iterator[Sample]:
+    """Every sample of train_data in file order, before any is held out."""
+    corpus = _open_corpus(recipe)
+    yield from corpus.in_file_order()
+    _write_dropped(corpus, dropped_to)
+
+
+def _open_corpus(recipe: Recipe) -> Corpus:
+    base = open_base(recipe)
+    return load_corpus(
+        recipe, base.tokenizer, seed=recipe.seed, context_length=context_length_of(base.config)
+    )
+
+
+def _write_dropped(corpus: Corpus, destination: str | PathLike[str] | None) -> None:
+    if destination is None:
+        return
+    path = Path(destination).expanduser()
+    inputs = [Path(name).resolve() for pipeline in corpus.pipelines.values() for name in pipeline.names]
+    if path.resolve() in inputs:
+        raise InputError(f"{path} is part of the data. Write the dropped rows to another file.")
+    try:
+        corpus.write_dropped_to(path)
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}. Choose another file.") from None
+
+
+def _histogram(lengths: NDArray[np.int32]) -> tuple[tuple[int, int, int], ...]:
+    shortest, longest = int(lengths.min()), int(lengths.max())
+    width = (longest - shortest) // _BINS + 1
+    counts = Counter(((lengths - shortest) // width).tolist())
+    starts = range(shortest, longest + 1, width)
+    return tuple((start, min(start + width - 1, longest), counts[at]) for at, start in enumerate(starts))
+
+
+def _preview(corpus: Corpus, sample: Sample) -> Preview:
+    """Each stretch is decoded behind all that precedes it, since a decoder may drop a leading space."""
+    ids = sample.input_ids.tolist()
+    stretches, end, shown = [], 0, ""
+    for is_target, run in groupby((sample.labels != NO_TARGET).tolist()):
+        end += len(list(run))
+        text = corpus.tokenizer.backend_tokenizer.decode(ids[:end], skip_special_tokens=False)
+        stretches.append((text[len(shown) :], is_target))
+        shown = text
+    return tuple(stretches)
