@@ -8,6 +8,7 @@ from torch import Tensor
 
 from zenith.kernels.native import functions
 from zenith.kernels.native.library import Library
+from zenith.kernels.paged import Paging
 from zenith.kernels.plain import Kernels
 from zenith.spec.shape import Activation
 
@@ -55,6 +56,13 @@ class NativeKernels(CpuKernels):
         return cast(
             Tensor, functions.Attention.apply(self.library, q_thd, k_tgd, v_tgd, bounds, scale, window)
         )
+
+    def paged_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, pages: Tensor, paging: Paging, scale: float, window: int | None
+    ) -> Tensor:
+        if q.shape[2] % 16:  # the kernel works in whole vectors
+            return super().paged_attention(q, k, v, pages, paging, scale, window)
+        return functions.paged_attention(self.library, (q, k, v), pages, paging, scale, window or 1 << 30)
 
     def cross_entropy(self, logits_tv: Tensor, targets: Tensor, differentiate: bool) -> Tensor:
         if not logits_tv.is_contiguous() or targets.min() < 0 or targets.max() >= logits_tv.shape[1]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from zenith.kernels.paged import Paging, attend_once, gather
 from zenith.kernels.quantized import Weight, dense
 from zenith.spec.shape import Activation
 
@@ -58,6 +59,22 @@ class Kernels:
         lengths = [end - start for start, end in pairwise(bounds.tolist())]
         samples = zip(q_thd.split(lengths), k_tgd.split(lengths), v_tgd.split(lengths), strict=True)
         return torch.cat([attend(q, k, v, scale, window) for q, k, v in samples])
+
+    def paged_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, pages: Tensor, paging: Paging, scale: float, window: int | None
+    ) -> Tensor:
+        """Writes new tokens' keys and values to their pages, and attends to all that those hold."""
+        pages[:, :, *paging.places] = torch.stack([k, v]).transpose(1, 2)
+        out = q.new_empty(q.shape)
+        sequences, tokens = paging.decoding
+        if len(sequences):
+            tables, positions = paging.tables[sequences], paging.positions[tokens]
+            out[tokens] = attend_once(q[tokens], pages, tables, positions, scale, window)
+        for sequence, span in paging.prefilling:
+            known = gather(pages, paging.tables[sequence])[:, :, : paging.lengths[sequence]]
+            keys, values = known.transpose(1, 2)
+            out[span] = attend(q[span], keys, values, scale, window)
+        return out
 
     def cross_entropy(self, logits_tv: Tensor, targets: Tensor, differentiate: bool) -> Tensor:
         """Each row's loss. With `differentiate`, the logits are overwritten by the loss's gradient."""

@@ -9,29 +9,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from zenith.kernels.plain import Kernels, attend
+from zenith.kernels.plain import Kernels
 from zenith.model.batch import MicroBatch
+from zenith.model.cache import LayerCache
 from zenith.model.linear import Linear, Projection
 from zenith.spec.shape import ModelShape
-
-
-class KeyValues:
-    """What one layer remembers of one sample during generation."""
-
-    def __init__(self) -> None:
-        self._buffer = torch.empty(0)  # [keys and values, capacity, G, D]
-        self._length = 0
-
-    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        start, self._length = self._length, self._length + len(k)
-        if start == 0 or self._length > self._buffer.shape[1]:
-            grown = k.new_empty(2, self._length * 3 // 2 + 64, *k.shape[1:])
-            if start:
-                grown[:, :start] = self._buffer[:, :start]
-            self._buffer = grown
-        keys, values = self._buffer[:, : self._length]
-        keys[start:], values[start:] = k, v
-        return keys, values
 
 
 @dataclass(frozen=True)
@@ -40,7 +22,7 @@ class LayerInputs:
 
     batch: MicroBatch
     angles: tuple[Tensor, Tensor]
-    memories: list[KeyValues] | None = None  # one per sample, during generation
+    cache: LayerCache | None = None  # during generation
 
 
 class Norm(nn.Module):
@@ -79,15 +61,11 @@ class Attention(nn.Module):
         q, k, v = qkv.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
         q = self._kernels.rotate(self.q_norm(q), *inputs.angles)
         k = self._kernels.rotate(self.k_norm(k), *inputs.angles)
-        if inputs.memories is None:
+        if inputs.cache is None:
             mixed = self._kernels.attention(q, k, v, batch.bounds, shape.attention_scale, self._window)
         else:
-            samples = zip(inputs.memories, *(part.split(batch.lengths) for part in (q, k, v)), strict=True)
-            mixed = torch.cat([self._recall(*sample) for sample in samples])
+            mixed = self._kernels.paged_attention(q, k, v, *inputs.cache, shape.attention_scale, self._window)
         return self._output(mixed.flatten(1), batch.dropout_keys)
-
-    def _recall(self, memory: KeyValues, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return attend(q, *memory.extend(k, v), self._shape.attention_scale, self._window)
 
 
 class Mlp(nn.Module):

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import cast
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -11,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from zenith.kernels.head import Head, head_logits, head_loss, head_losses
 from zenith.kernels.plain import Kernels
 from zenith.model.batch import MicroBatch
-from zenith.model.block import Block, KeyValues, LayerInputs, Norm
+from zenith.model.block import Block, LayerInputs, Norm
+from zenith.model.cache import KeyValueCache, LayerCache
 from zenith.model.language_model import LanguageModel, Memory
 from zenith.model.linear import Linear
 from zenith.model.rope import RopeTable
@@ -32,7 +32,7 @@ class Trunk(nn.Module):
         ropes = {layer.rope for layer in shape.layers}
         self._ropes = {rope: RopeTable(rope, shape.head_dim, shape.context_length) for rope in ropes}
 
-    def forward(self, batch: MicroBatch, memories: Sequence[list[KeyValues]] | None = None) -> Tensor:
+    def forward(self, batch: MicroBatch, cache: Sequence[LayerCache] | None = None) -> Tensor:
         """Returns the states at `batch.predicting` alone."""
         residual = self.embed_tokens(batch.tokens)
         if self._shape.family.scaled_embedding:
@@ -40,8 +40,7 @@ class Trunk(nn.Module):
         update = torch.zeros_like(residual, dtype=self._kernels.dtype)
         angles = {rope: table.at(batch.positions) for rope, table in self._ropes.items()}
         for index, (block, layer) in enumerate(zip(self.layers, self._shape.layers, strict=True)):
-            remembered = None if memories is None else [memory[index] for memory in memories]
-            inputs = LayerInputs(batch, angles[layer.rope], remembered)
+            inputs = LayerInputs(batch, angles[layer.rope], None if cache is None else cache[index])
             if self.recompute and torch.is_grad_enabled():
                 residual, update = checkpoint(
                     block, residual, update, inputs, use_reentrant=False, preserve_rng_state=False
@@ -57,6 +56,7 @@ class Decoder(LanguageModel):
         self.shape = shape
         self.model = Trunk(kernels, shape)
         self.lm_head = None if shape.tied else TokenTable(kernels, shape.vocab_size, shape.hidden_size)
+        self._cache = KeyValueCache(kernels, shape)
 
     def loss(self, batch: MicroBatch) -> Tensor:
         return head_loss(self.kernels, self.model(batch), self._head(), batch.targets)
@@ -71,16 +71,7 @@ class Decoder(LanguageModel):
 
     @torch.no_grad()
     def read(self, memories: Sequence[Memory], tokens: Sequence[Sequence[int]]) -> Tensor:
-        positions = []
-        for memory, more in zip(memories, tokens, strict=True):
-            memory.state = memory.state or [KeyValues() for _ in self.shape.layers]
-            positions.append(np.arange(len(more)) + len(memory.tokens))
-            memory.tokens += more
-        bounds = torch.tensor([0, *map(len, tokens)]).cumsum(0)
-        flat = (torch.tensor(np.concatenate(x), device=self.kernels.device) for x in (tokens, positions))
-        last = (bounds[1:] - 1).to(self.kernels.device)
-        batch = MicroBatch(next(flat), next(flat), bounds, predicting=last, targets=last[:0])
-        hidden = self.model(batch, [memory.state for memory in memories])
+        hidden = self.model(*self._cache.extend(memories, tokens))
         return head_logits(self.kernels, hidden, self._head()).float()
 
     def checkpoint_layers(self) -> None:

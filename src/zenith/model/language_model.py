@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,10 @@ class Memory:
 
     tokens: list[int] = field(default_factory=list)
     state: Any = None
+
+    def fork(self) -> "Memory":
+        """A sequence that has read the same, and goes on by itself."""
+        return Memory(list(self.tokens), deepcopy(self.state))
 
 
 class LanguageModel(nn.Module, ABC):

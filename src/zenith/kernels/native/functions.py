@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from zenith.kernels.native.library import Library
+from zenith.kernels.paged import Paging
 from zenith.spec.shape import Activation
 
 ATTENTION_BLOCK = 64  # as in attention.cpp
@@ -108,6 +109,25 @@ class Attention(torch.autograd.Function):
         inputs = *_strided(*qkv), out, dout.contiguous(), log_sums
         ctx.library.call("attention_backward", out.dtype, *inputs, *gradients, *ctx.sizes)
         return None, *gradients, None, None, None
+
+
+def paged_attention(
+    library: Library, qkv: tuple[Tensor, ...], pages: Tensor, paging: Paging, scale: float, window: int
+) -> Tensor:
+    """For generation alone, so it has no backward pass."""
+    out = qkv[0].new_empty(qkv[0].shape)
+    _, kv_heads, count, _, size = pages.shape
+    reading = (
+        paging.bounds,
+        paging.positions,
+        paging.tables,
+        *paging.tables.shape,
+        out.shape[1],
+        window,
+        scale,
+    )
+    library.call("paged_attention", out.dtype, *_strided(*qkv), out, pages, count, kv_heads, size, *reading)
+    return out
 
 
 def _strided(*tensors: Tensor) -> list[Tensor | int]:

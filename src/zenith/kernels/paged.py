@@ -1,0 +1,61 @@
+"""Attention during generation, over keys and values that are kept in pages.
+
+A sequence lists its pages in a table, so sequences grow without moving and can share a common opening.
+Shapes: B sequences, T new tokens, H query heads, G key-value heads, D head size, P pages.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+PAGE = 64  # tokens, as in paged_attention.cpp
+
+
+@dataclass(frozen=True)
+class Paging:
+    """Where the tokens of one pass lie. It is the same for every layer."""
+
+    bounds: Tensor  # [B + 1], on the CPU: where each sequence's new tokens start and end
+    positions: Tensor  # [T]
+    tables: Tensor  # [B, the most pages of any], padded with page 0
+    lengths: tuple[int, ...]  # with the new tokens
+
+    @cached_property
+    def places(self) -> tuple[Tensor, Tensor]:
+        """The page of each new token, and its place in that page."""
+        owners = torch.repeat_interleave(self.bounds.diff()).to(self.tables.device)
+        return self.tables[owners, self.positions // PAGE], self.positions % PAGE
+
+    @cached_property
+    def decoding(self) -> tuple[Tensor, Tensor]:
+        """The sequences that read a single token, and those tokens."""
+        sequences = (self.bounds.diff() == 1).nonzero()[:, 0]
+        return sequences.to(self.tables.device), self.bounds[sequences].to(self.tables.device)
+
+    @cached_property
+    def prefilling(self) -> list[tuple[int, slice]]:
+        """Each of the other sequences, and its tokens."""
+        spans = enumerate(pairwise(self.bounds.tolist()))
+        return [(sequence, slice(start, end)) for sequence, (start, end) in spans if end - start > 1]
+
+
+def gather(pages: Tensor, tables: Tensor) -> Tensor:
+    """[2, G, ..., tokens, D]: the keys and values that tables list, from pages of [2, G, P, PAGE, D]."""
+    return pages[:, :, tables].flatten(-3, -2)
+
+
+def attend_once(
+    q_bhd: Tensor, pages: Tensor, tables: Tensor, positions: Tensor, scale: float, window: int | None
+) -> Tensor:
+    """One query from each sequence, all in one call."""
+    keys, values = gather(pages, tables)
+    age = positions[:, None] - torch.arange(keys.shape[2], device=positions.device)
+    visible = (age >= 0) & (age < (window or keys.shape[2]))
+    # The heads of a group stand in for a run of queries, so that no key is repeated for them.
+    grouped = q_bhd.unflatten(1, (len(keys), -1)).transpose(0, 1)
+    out = functional.scaled_dot_product_attention(grouped, keys, values, visible[None, :, None], scale=scale)
+    return out.transpose(0, 1).flatten(1, 2)
