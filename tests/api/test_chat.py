@@ -1,0 +1,74 @@
+import io
+
+import pytest
+from transformers import AutoTokenizer
+
+import zenith
+from tiny import load_theirs, save_tiny, tiny_tokenizer
+from zenith.api.chat import Conversation
+from zenith.cli.app import run
+from zenith.inference.generation import stream_text
+from zenith.spec.chat_settings import ChatSettings
+
+GREEDY = {"max_new_tokens": 12, "mixed_precision": "f32"}
+
+
+def their_reply(folder, *contents, system=None):
+    messages = [{"role": ("user", "assistant")[index % 2], "content": x} for index, x in enumerate(contents)]
+    if system:
+        messages.insert(0, {"role": "system", "content": system})
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")[
+        "input_ids"
+    ]
+    stops = [0, tokenizer.eos_token_id]
+    tokens = load_theirs(folder).generate(prompt, do_sample=False, max_new_tokens=12, eos_token_id=stops)
+    return tokenizer.decode([token for token in tokens[0, prompt.shape[1] :].tolist() if token not in stops])
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_a_conversation_matches_transformers_greedy_replies(model_type, tmp_path):
+    folder = save_tiny(tmp_path, model_type)
+    conversation = Conversation(str(folder), ChatSettings(**GREEDY))
+    first = "".join(conversation.reply("Hello"))
+    assert first == their_reply(folder, "Hello") == zenith.chat(folder, "Hello", **GREEDY)
+    assert "".join(conversation.reply("And then?")) == their_reply(folder, "Hello", first, "And then?")
+
+
+def test_a_run_is_served_with_the_system_prompt_it_trained_on(recipe, tmp_path):
+    zenith.train(recipe.but(system_prompt="Speak as a captain.", max_steps=1, keep="last"))
+    final = tmp_path / "run" / "checkpoint-final"
+    reply = zenith.chat(recipe.output_dir, "Hi", **GREEDY)
+    assert reply == their_reply(final, "Hi", system="Speak as a captain.") != their_reply(final, "Hi")
+
+
+def test_sampling_follows_its_seed_and_top_p(tiny_llama):
+    def sample(**settings):
+        return zenith.chat(tiny_llama, "Hi", temperature=1, **GREEDY, **settings)
+
+    assert sample(seed=1) == sample(seed=1) != sample(seed=2)
+    assert sample(top_p=1e-6) == their_reply(tiny_llama, "Hi")
+
+
+def test_the_command_prints_the_reply_alone_and_holds_a_conversation(tiny_llama, capsys, monkeypatch):
+    command = ["chat", str(tiny_llama), "--max-new-tokens", "12", "--mixed_precision", "f32"]
+    expected = their_reply(tiny_llama, "Hi")
+    assert run([*command, "Hi"]) == 0
+    assert capsys.readouterr().out == f"{expected}\n"
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n/new\nHi\n"))
+    assert run([*command, "--temperature", "0"]) == 0
+    assert capsys.readouterr().out == f"{expected}\n" * 2
+
+
+def test_a_full_context_forgets_old_turns_and_refuses_one_long_prompt(tiny_llama, caplog):
+    conversation = Conversation(str(tiny_llama), ChatSettings(**GREEDY))
+    assert all("".join(conversation.reply("~" * 100)) for _ in range(3))
+    assert "first exchange is forgotten" in caplog.text
+    with pytest.raises(zenith.InputError, match="the model takes 256"):
+        list(conversation.reply("~" * 300))
+
+
+def test_streaming_never_splits_a_character():
+    tokenizer = tiny_tokenizer()
+    pieces = list(stream_text(tokenizer, tokenizer.encode("⚓ 船 é")))
+    assert pieces == ["⚓", " ", "船", " ", "é"]

@@ -1,0 +1,44 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tiny import cpu_kernels
+from zenith import InputError
+from zenith.kernels.cpu import CpuKernels, NativeKernels
+from zenith.kernels.devices import choose_kernels
+from zenith.spec.recipe import MachineSettings
+
+
+def test_the_tuned_path_is_the_default():
+    assert type(cpu_kernels("auto", "auto")) is NativeKernels
+    assert type(cpu_kernels("auto", "off")) is CpuKernels
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_without_a_compiler_auto_falls_back_and_on_refuses(monkeypatch, caplog, compiler):
+    monkeypatch.setenv("CXX", compiler)
+    assert type(cpu_kernels(compile="auto")) is CpuKernels
+    assert "slower CPU kernels" in caplog.text
+    with pytest.raises(InputError, match="Install a C"):
+        cpu_kernels(compile="on")
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs x86")
+def test_without_bf16_instructions_auto_takes_f32():
+    program = (
+        "from zenith.kernels.devices import *; k = choose_kernels(MachineSettings(device='cpu'));"
+        "print(type(k).__name__, k.dtype)"
+    )
+    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
+    result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert result.stdout == "NativeKernels torch.float32\n"
+    assert "no bf16 instructions" in result.stderr
+
+
+def test_a_missing_device_is_refused():
+    absent = "mps" if torch.cuda.is_available() else "cuda"
+    with pytest.raises(InputError, match=f"device is {absent}"):
+        choose_kernels(MachineSettings(device=absent))
