@@ -2,6 +2,7 @@
 
 import logging
 
+from zenith.formats.four_bits import in_four_bits
 from zenith.formats.source import as_base, open_adapter, open_model
 from zenith.formats.stored import StoredModel
 from zenith.spec.errors import InputError
@@ -12,6 +13,17 @@ logger = logging.getLogger(__name__)
 
 def open_base(recipe: Recipe) -> StoredModel:
     """Reads no weights. The result has an adapter only if the recipe goes on training one."""
+    base = _open(recipe)
+    return in_four_bits(base) if recipe.use_qlora else base
+
+
+def prompted_like(base: StoredModel, recipe: Recipe) -> Recipe:
+    """A base that is served with a system prompt trains with it, unless the recipe has its own."""
+    inherited = base.generation_config.get("system_prompt")
+    return recipe.but(system_prompt=inherited) if inherited and recipe.system_prompt is None else recipe
+
+
+def _open(recipe: Recipe) -> StoredModel:
     base = (
         as_base(open_model(recipe.base_model, recipe.revision), recipe.base_model)
         if recipe.base_model

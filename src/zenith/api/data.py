@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from zenith.api.base import open_base
+from zenith.api.base import open_base, prompted_like
 from zenith.corpus.loading import Corpus, load_corpus
 from zenith.corpus.survey import survey
 from zenith.spec.errors import InputError
@@ -82,6 +82,7 @@ def dump(recipe: Recipe, *, dropped_to: str | PathLike[str] | None = None) -> It
 
 def _open_corpus(recipe: Recipe) -> Corpus:
     base = open_base(recipe)
+    recipe = prompted_like(base, recipe)
     return load_corpus(
         recipe, base.tokenizer, seed=recipe.seed, context_length=context_length_of(base.config)
     )

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass, replace
 
-from zenith.api.base import open_base
+from zenith.api.base import open_base, prompted_like
 from zenith.corpus.loading import Corpus, load_corpus
 from zenith.formats.merge import fingerprint_of
 from zenith.formats.stored import StoredModel, stop_ids
@@ -33,6 +33,7 @@ class Preparation:
 
 def prepare(recipe: Recipe) -> Preparation:
     base = open_base(recipe)
+    recipe = prompted_like(base, recipe)
     if base.adapter is not None:
         recipe = _shaped_like(recipe, base.adapter)
     elif recipe.adapts and (shape := shape_of(base.config)):

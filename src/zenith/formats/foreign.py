@@ -1,8 +1,10 @@
 """The files of families that transformers computes. It alone knows how their names map to its modules."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,8 +12,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from zenith.formats.stored import LazyWeights, StoredModel
-from zenith.formats.tensor_files import read_shapes
-from zenith.kernels.quantized import dense
+from zenith.formats.tensor_files import SHARD_BYTES, in_shards, read_shapes, read_tensor, write_tensors
+from zenith.kernels.quantized import Weight, dense
 from zenith.spec.errors import InputError, first_line
 
 if TYPE_CHECKING:
@@ -56,7 +58,33 @@ def read_weights(folder: Path, files: Callable[[], list[Path]]) -> LazyWeights:
     )
 
 
-def build_module(stored: StoredModel, dtype: torch.dtype) -> "PreTrainedModel":
+def linear_names(stored: StoredModel) -> list[str]:
+    """The plain linear layers but the head, found without reading a weight."""
+    from transformers.pytorch_utils import Conv1D
+
+    kind, config = _class_and_config(stored)
+    with torch.device("meta"):
+        module = kind(config)
+    head = module.get_output_embeddings()
+    kinds = torch.nn.Linear, Conv1D
+    return [name for name, layer in module.named_modules() if type(layer) in kinds and layer is not head]
+
+
+def build_module(stored: StoredModel, dtype: torch.dtype, hollow: Container[str] = ()) -> "PreTrainedModel":
+    """The `hollow` weights are not read and take no memory, for a caller that replaces their layers."""
+
+    def read(name: str) -> Tensor:
+        if name in hollow:
+            return torch.zeros((), dtype=dtype).expand(stored.weights.shapes[name])
+        return _converted(stored.weights[name], dtype)
+
+    kind, config = _class_and_config(stored)
+    tensors = {name: read(name) for name in stored.weights}
+    module: PreTrainedModel = kind.from_pretrained(None, config=config, state_dict=tensors, dtype=dtype)
+    return module
+
+
+def _class_and_config(stored: StoredModel) -> tuple[Any, Any]:
     """Its own dropout is off: that draws on a generator, and a step must depend on its samples alone."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
@@ -67,21 +95,26 @@ def build_module(stored: StoredModel, dtype: torch.dtype) -> "PreTrainedModel":
     for key, value in config.get_text_config().to_dict().items():
         if isinstance(value, float) and ("drop" in key or "jitter" in key):
             setattr(config.get_text_config(), key, 0.0)
-    tensors = {
-        name: dense(weight, dtype) if _is_float(weight) else weight for name, weight in stored.weights.items()
-    }
-    module: PreTrainedModel = kind.from_pretrained(None, config=config, state_dict=tensors, dtype=dtype)
-    return module
+    return kind, config
 
 
 def write_weights(stored: StoredModel, folder: Path, dtype: torch.dtype) -> None:
+    """transformers saves only a whole module, so its tensors wait in mapped files and not in memory."""
     try:
-        build_module(stored, dtype).save_pretrained(folder)
+        with TemporaryDirectory(dir=folder) as waiting:
+            homes: dict[str, Path] = {}
+            for shard in in_shards((name, _converted(x, dtype)) for name, x in stored.weights.items()):
+                file = Path(waiting) / str(len(homes))
+                write_tensors(file, shard)
+                homes |= dict.fromkeys(shard, file)
+            mapped = LazyWeights(lambda: stored.weights.shapes, lambda name: read_tensor(homes[name], name))
+            module = build_module(replace(stored, weights=mapped), dtype)
+            module.save_pretrained(folder, max_shard_size=SHARD_BYTES)
     except SafetensorError as error:
         raise OSError(first_line(error)) from error
     for file in folder.glob("*.safetensors"):
         file.chmod((folder / "config.json").stat().st_mode)  # safetensors ignores the umask
 
 
-def _is_float(weight: object) -> bool:
-    return not isinstance(weight, Tensor) or weight.is_floating_point()
+def _converted(weight: Weight, dtype: torch.dtype) -> Tensor:
+    return weight if isinstance(weight, Tensor) and not weight.is_floating_point() else dense(weight, dtype)

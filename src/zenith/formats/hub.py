@@ -17,12 +17,14 @@ DESCRIPTIONS = (
 )
 
 
-def fetch(repository: str, revision: str | None, patterns: Sequence[str] = DESCRIPTIONS) -> Path:
+def fetch(
+    repository: str, revision: str | None, patterns: Sequence[str] = DESCRIPTIONS, but: str = "*/*"
+) -> Path:
     """The folder that holds the matching files, named after its commit. Offline, the cached one."""
     try:
         return Path(
             snapshot_download(
-                repository, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"
+                repository, revision=revision, allow_patterns=list(patterns), ignore_patterns=but
             )
         )
     except errors.GatedRepoError as error:

@@ -8,7 +8,7 @@ from torch import nn
 from zenith.formats.foreign import build_module
 from zenith.formats.stored import StoredModel
 from zenith.kernels.plain import Kernels
-from zenith.kernels.quantized import dense
+from zenith.kernels.quantized import QuantizedTensor, dense
 from zenith.model.adapter import attach
 from zenith.model.decoder import Decoder
 from zenith.model.language_model import LanguageModel
@@ -27,14 +27,18 @@ def load_model(stored: StoredModel, kernels: Kernels) -> LanguageModel:
 
 
 def load_base(stored: StoredModel, kernels: Kernels, *, trainable: bool) -> LanguageModel:
+    """Frozen weights that are quantised stay so."""
+    if shape := shape_of(stored.config):
+        return _load_decoder(stored, shape, kernels, trainable).requires_grad_(trainable)
+    return _load_foreign(stored, kernels, trainable).requires_grad_(trainable)
+
+
+def _dtype(kernels: Kernels, trainable: bool) -> torch.dtype:
     """Weights that train are f32, since bf16 would round small updates away."""
-    dtype = torch.float32 if trainable else kernels.dtype
-    shape = shape_of(stored.config)
-    model = _load_decoder(stored, shape, kernels, dtype) if shape else _load_foreign(stored, kernels, dtype)
-    return model.requires_grad_(trainable)
+    return torch.float32 if trainable else kernels.dtype
 
 
-def _load_decoder(stored: StoredModel, shape: ModelShape, kernels: Kernels, dtype: torch.dtype) -> Decoder:
+def _load_decoder(stored: StoredModel, shape: ModelShape, kernels: Kernels, trainable: bool) -> Decoder:
     model = Decoder(kernels, shape)
     sizes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
     for name in sorted(sizes.keys() | stored.weights.keys()):
@@ -44,15 +48,26 @@ def _load_decoder(stored: StoredModel, shape: ModelShape, kernels: Kernels, dtyp
                 f"and should be {sizes.get(name) or 'absent'}."
             )
     for name, size in sizes.items():
-        values = dense(stored.weights[name], dtype if len(size) == 2 else torch.float32)
+        weight = stored.weights[name]
         owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, nn.Parameter(values.to(kernels.device, copy=True)))
+        layer = model.get_submodule(owner)
+        if isinstance(weight, QuantizedTensor) and not trainable:
+            delattr(layer, attribute)
+            setattr(layer, attribute, weight.to(kernels.device))
+        else:
+            values = dense(weight, _dtype(kernels, trainable) if len(size) == 2 else torch.float32)
+            setattr(layer, attribute, nn.Parameter(values.to(kernels.device, copy=True)))
     return model
 
 
-def _load_foreign(stored: StoredModel, kernels: Kernels, dtype: torch.dtype) -> LanguageModel:
+def _load_foreign(stored: StoredModel, kernels: Kernels, trainable: bool) -> LanguageModel:
     from zenith.model.foreign import ForeignModel  # imports transformers' modelling code, which is slow
 
     kind = stored.config["model_type"]
     logger.warning("This %s model runs through transformers' own module, a sample at a time.", kind)
-    return ForeignModel(kernels, build_module(stored, dtype)).to(kernels.device)
+    weights = dict(stored.weights) if stored.quantized and not trainable else {}
+    blocks = {name: weight for name, weight in weights.items() if isinstance(weight, QuantizedTensor)}
+    model = ForeignModel(kernels, build_module(stored, _dtype(kernels, trainable), hollow=blocks))
+    for name, weight in blocks.items():
+        model.stand_in(name.removesuffix(".weight"), weight.to(kernels.device))
+    return model.to(kernels.device)

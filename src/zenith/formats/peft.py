@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from zenith.formats.four_bits import KIND, in_four_bits
 from zenith.formats.huggingface import read_json, read_tokenizer, write_json, write_tokenizer
 from zenith.formats.stored import StoredModel
 from zenith.formats.tensor_files import read_shapes, read_tensor, write_tensors
@@ -16,8 +17,10 @@ from zenith.spec.errors import InputError
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _GENERATION = "generation_config.json"
+_BASE = "zenith_base.json"  # there only if the base was rounded as it loaded, which PEFT cannot record
 _PREFIX = "base_model.model."
 _A, _B, _ROWS = ".lora_A.weight", ".lora_B.weight", ".token_adapter.trainable_tokens_delta"
+_FOUR_BITS = {"version": 1, "quantization": KIND.name}
 _BEYOND_PLAIN_LORA = (
     *("use_dora", "use_qalora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias"),
     *("layer_replication", "target_parameters", "alora_invocation_tokens"),
@@ -35,6 +38,10 @@ def read_base(folder: Path) -> tuple[str, str | None]:
 def put_on(base: StoredModel, folder: Path) -> StoredModel:
     """The base with the folder's adapter, and with the tokenizer and stop tokens that were saved with it."""
     adapter = _read_adapter(folder)
+    if (folder / _BASE).exists():
+        if read_json(folder / _BASE) != _FOUR_BITS:
+            raise InputError(f"{folder / _BASE} is damaged, or from a newer Zenith. Upgrade Zenith.")
+        base = in_four_bits(base)
     generation = (
         read_json(folder / _GENERATION) if (folder / _GENERATION).exists() else base.generation_config
     )
@@ -68,6 +75,8 @@ def write_adapter(stored: StoredModel, folder: Path) -> None:
         write_json(scratch / CONFIG, config)
         write_json(scratch / _GENERATION, stored.generation_config)
         write_tokenizer(stored.tokenizer, scratch)
+        if stored.quantized == "on_load":
+            write_json(scratch / _BASE, _FOUR_BITS)
 
 
 def _target_modules(stored: StoredModel, adapter: Adapter) -> list[str]:

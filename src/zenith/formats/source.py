@@ -5,7 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from zenith.formats import hub, huggingface, peft
+from zenith.formats.gguf.container import is_gguf
+from zenith.formats.gguf.hub import HUB_NAME, read_from_hub
+from zenith.formats.gguf.reader import read_gguf
 from zenith.formats.merge import merged
+from zenith.formats.ollama.store import SCHEME, read_ollama
 from zenith.formats.stored import StoredModel
 from zenith.runs.folder import RunFolder
 from zenith.spec.errors import InputError
@@ -35,10 +39,13 @@ def as_base(stored: StoredModel, name: str) -> StoredModel:
     if stored.adapter is None:
         return stored
     path = Path(name).expanduser()
-    return replace(merged(stored), name=str(path.resolve()) if path.exists() else name, revision=None)
+    home = str(path.resolve()) if path.exists() else name
+    return replace(merged(stored), name=home, revision=None, quantized=None)
 
 
 def _open(name: str, revision: str | None, depth: int) -> StoredModel:
+    if gguf := _open_gguf(name, revision):
+        return gguf
     folder, commit = _locate(name, revision)
     if (run := RunFolder(folder)).holds_run():
         return _open(str(run.result()), None, depth)
@@ -47,6 +54,17 @@ def _open(name: str, revision: str | None, depth: int) -> StoredModel:
     if not (folder / huggingface.CONFIG).is_file():
         raise InputError(f"{name} is not a model, an adapter or a run: it has no {huggingface.CONFIG}.")
     return huggingface.read_model(folder, name if commit else str(folder), commit)
+
+
+def _open_gguf(name: str, revision: str | None) -> StoredModel | None:
+    path = Path(name).expanduser()
+    if not path.exists() and (on_the_hub := HUB_NAME.fullmatch(name)):
+        return read_from_hub(on_the_hub, revision)
+    if not (name.startswith(SCHEME) or is_gguf(path) or (path.suffix == ".gguf" and not path.is_dir())):
+        return None
+    if revision is not None:
+        logger.warning("revision has no effect, since %s is on this machine.", name)
+    return read_ollama(name) if name.startswith(SCHEME) else read_gguf(path)
 
 
 def _base_of(adapter_folder: Path, depth: int) -> StoredModel:
@@ -64,7 +82,7 @@ def _locate(name: str, revision: str | None) -> tuple[Path, str | None]:
             logger.warning("revision has no effect, since %s is a local folder.", name)
         return path.resolve(), None
     if path.exists():
-        raise InputError(f"{name} is a file. Give the folder that holds the model and its config.json.")
+        raise InputError(f"{name} is not a GGUF file. Give one, or the folder that holds a config.json.")
     if not name or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise InputError(f"The model {name} does not exist. Check the path.")
     folder = hub.fetch(name, revision)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from gguf import GGUFValue
 
@@ -55,6 +55,7 @@ class StoredModel:
     revision: str | None = None  # the commit, for a model on the hub
     adapter: Adapter | None = None
     gguf_metadata: Mapping[str, GGUFValue] = field(default_factory=dict)  # where the base is a GGUF
+    quantized: Literal["in_file", "on_load"] | None = None  # whether, and where, the base became blocks
 
 
 def stop_ids(stored: StoredModel) -> list[int]:

@@ -15,14 +15,14 @@ IQ4_LEVELS = gguf.quants.IQ4_NL.kvalues
 
 def decode(packed: Tensor, kind: Kind) -> Tensor:
     """uint8 [rows, bytes a row] -> float32 [rows, columns]."""
-    if kind not in _DECODERS:  # the codebook and ternary types, which go through the CPU
+    if kind not in DECODERS:  # the codebook and ternary types, which go through the CPU
         return torch.from_numpy(gguf.dequantize(packed.cpu().numpy(), kind)).to(packed.device)
     blocks = packed.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
-    return _DECODERS[kind](blocks).reshape(len(packed), -1)
+    return DECODERS[kind](blocks).reshape(len(packed), -1)
 
 
 def can_decode(kind: Kind) -> bool:
-    return kind in _DECODERS or hasattr(gguf.quants, kind.name)
+    return kind in DECODERS or hasattr(gguf.quants, kind.name)
 
 
 def _fields(packed: Tensor, bits: int, run: int) -> Tensor:
@@ -124,7 +124,7 @@ def _iq4_xs(blocks: Tensor) -> Tensor:
     return _scaled(_iq4_levels(_fields(codes, 4, 16)), _half(unit) * scales)
 
 
-_DECODERS: dict[Kind, Callable[[Tensor], Tensor]] = {
+DECODERS: dict[Kind, Callable[[Tensor], Tensor]] = {
     Kind.Q4_0: _q4_0,
     Kind.Q4_1: _q4_1,
     Kind.Q5_0: _q5_0,

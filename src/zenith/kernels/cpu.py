@@ -1,15 +1,17 @@
 """The tuned path for a CPU: oneDNN for matmuls, and our C++ kernels for all that lies between them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
 import torch
 from torch import Tensor
 
-from zenith.kernels.native import functions
+from zenith.kernels.native import expansion, functions
 from zenith.kernels.native.library import Library
 from zenith.kernels.paged import Paging
 from zenith.kernels.plain import Kernels
+from zenith.kernels.quantized import QuantizedTensor, Weight
 from zenith.spec.shape import Activation
 
 _ONEDNN_FROM = 1 << 24  # multiply-adds; below this the call costs more than it saves
@@ -31,6 +33,11 @@ class CpuKernels(Kernels):
 @dataclass(frozen=True)
 class NativeKernels(CpuKernels):
     library: Library
+
+    def expand(self, parts: Sequence[Weight]) -> Tensor:
+        if not all(map(expansion.can_expand, parts)):
+            return super().expand(parts)
+        return expansion.expand(self.library, cast(Sequence[QuantizedTensor], parts), self.dtype)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         if x.dtype != self.dtype:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from zenith.kernels.linear import Matrix, as_matrix
+from zenith.kernels.matrix import Matrix, project, project_back, readied
 from zenith.kernels.plain import Kernels
 
 CHUNK = 512  # positions
@@ -22,7 +22,7 @@ class Head(NamedTuple):
 
 
 def head_logits(kernels: Kernels, hidden: Tensor, head: Head) -> Tensor:
-    logits = kernels.matmul(hidden, as_matrix(kernels, head.weight).T)
+    logits = project(kernels, hidden, head.weight)
     if head.token_rows is not None:
         logits[:, head.token_ids] = hidden @ head.token_rows.T
     return logits
@@ -30,7 +30,7 @@ def head_logits(kernels: Kernels, hidden: Tensor, head: Head) -> Tensor:
 
 def head_losses(kernels: Kernels, hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
     """The loss at each position, with no gradient."""
-    head = head._replace(weight=as_matrix(kernels, head.weight))
+    head = head._replace(weight=readied(kernels, head.weight))
     chunks = zip(hidden.split(CHUNK), targets.split(CHUNK), strict=True)
     return torch.cat([kernels.cross_entropy(head_logits(kernels, x, head), y, False) for x, y in chunks])
 
@@ -51,11 +51,12 @@ class _HeadLoss(torch.autograd.Function):
         token_ids: Tensor | None,
         token_rows: Tensor | None,
     ) -> Tensor:
-        matrix = as_matrix(kernels, weight)
+        matrix = readied(kernels, weight)
         head = Head(matrix, token_ids, token_rows)
         loss = hidden.new_zeros((), dtype=torch.float32)
         dhidden = torch.empty_like(hidden)
-        dweight = torch.zeros_like(matrix, dtype=torch.float32) if ctx.needs_input_grad[3] else None
+        trains = isinstance(weight, Tensor) and ctx.needs_input_grad[3]
+        dweight = torch.zeros_like(cast(Tensor, weight), dtype=torch.float32) if trains else None
         drows = None if token_rows is None else torch.zeros_like(token_rows, dtype=torch.float32)
         for x, y, dx in zip(hidden.split(CHUNK), targets.split(CHUNK), dhidden.split(CHUNK), strict=True):
             dlogits = head_logits(kernels, x, head)
@@ -66,7 +67,7 @@ class _HeadLoss(torch.autograd.Function):
                 dlogits[:, token_ids] = 0
                 drows += replaced.T @ x
                 dx += replaced @ token_rows
-            kernels.matmul(dlogits, matrix, onto=dx)
+            project_back(kernels, dlogits, matrix, onto=dx)
             if dweight is not None:
                 dweight += kernels.matmul(dlogits.T, x)
         ctx.gradients = dhidden, dweight, None, drows

@@ -1,16 +1,12 @@
 """A linear layer and its LoRA update as one autograd node, whatever holds the weight."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from zenith.kernels.matrix import Matrix, project, project_back
 from zenith.kernels.plain import Kernels
-from zenith.kernels.quantized import Weight
-
-Matrix = Tensor | Sequence[Weight]
-"""Ready for the matmul, or frozen parts that are expanded for each use and let go."""
 
 
 class LowRank(NamedTuple):
@@ -25,10 +21,6 @@ def linear(
     return cast(Tensor, _Linear.apply(kernels, x, weight, bias, *(update or (None, None, None))))
 
 
-def as_matrix(kernels: Kernels, weight: Matrix) -> Tensor:
-    return weight if isinstance(weight, Tensor) else kernels.expand(weight)
-
-
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -41,7 +33,7 @@ class _Linear(torch.autograd.Function):
         b: Tensor | None,
         keep: Tensor | None,
     ) -> Tensor:
-        y = kernels.matmul(x, as_matrix(kernels, weight).T)
+        y = project(kernels, x, weight)
         if bias is not None:
             y += bias
         narrow = None
@@ -58,7 +50,7 @@ class _Linear(torch.autograd.Function):
         matmul = ctx.kernels.matmul
         x, narrow, a, b, keep = ctx.saved_tensors
         _, needs_dx, needs_dweight, needs_dbias, *_ = ctx.needs_input_grad
-        dx = matmul(dy, as_matrix(ctx.kernels, ctx.weight)) if needs_dx else None
+        dx = project_back(ctx.kernels, dy, ctx.weight) if needs_dx else None
         dweight = matmul(dy.T, x) if needs_dweight else None
         dbias = dy.sum(0) if needs_dbias else None
         da = db = None

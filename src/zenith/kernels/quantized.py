@@ -1,7 +1,7 @@
 """Weights that stay in GGML's quantised blocks, and are expanded only while they are used."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 import gguf
@@ -22,11 +22,12 @@ class QuantizedTensor:
     # dimensions, so that a strided view reorders them without a copy.
     blocks: Tensor
     kind: Kind
+    transposed: bool = False  # the blocks run down the columns, so rows cannot be picked
 
     @property
     def shape(self) -> tuple[int, int]:
         *rows, columns = gguf.quant_shape_from_byte_shape(self.blocks.shape, self.kind)
-        return prod(rows), columns
+        return (columns, prod(rows)) if self.transposed else (prod(rows), columns)
 
     @property
     def nbytes(self) -> int:
@@ -37,16 +38,24 @@ class QuantizedTensor:
         return self.blocks.device
 
     def to(self, device: torch.device | str) -> "QuantizedTensor":
-        return QuantizedTensor(self.blocks.to(device), self.kind)
+        blocks = self.blocks.to(device)
+        return self if blocks is self.blocks else replace(self, blocks=blocks)
+
+    @property
+    def T(self) -> "QuantizedTensor":
+        return replace(self, transposed=not self.transposed)
 
     def __getitem__(self, rows: slice | Tensor) -> "QuantizedTensor":
         return QuantizedTensor(self.packed()[rows], self.kind)
 
     def packed(self) -> Tensor:
         """uint8 [rows, bytes a row], as a GGUF file holds it."""
+        assert not self.transposed
         return self.blocks.flatten(end_dim=-2).contiguous()
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        if self.transposed:
+            return self.T.dequantize(dtype).T
         packed = self.packed()
         values = torch.empty(self.shape, dtype=dtype, device=self.device)
         for rows in strips(self):

@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from zenith.kernels.head import Head, head_loss, head_losses
 from zenith.kernels.plain import Kernels
+from zenith.kernels.quantized import QuantizedTensor, Weight
 from zenith.model.batch import MicroBatch
 from zenith.model.language_model import LanguageModel, Memory
 from zenith.model.linear import Linear, Projection
@@ -27,11 +28,16 @@ if TYPE_CHECKING:
 class StandInLinear(Linear):
     """Takes the place of an `nn.Linear`, or of GPT-2's `Conv1D` with its transposed weight."""
 
-    def __init__(self, kernels: Kernels, original: nn.Linear | Conv1D) -> None:
+    def __init__(
+        self, kernels: Kernels, original: nn.Linear | Conv1D, blocks: QuantizedTensor | None = None
+    ) -> None:
         self.transposed = isinstance(original, Conv1D)
-        weight = original.weight.T.contiguous() if self.transposed else original.weight
+        weight: Weight = blocks or original.weight
+        weight = weight.T if self.transposed else weight
         super().__init__(weight.shape[1], weight.shape[0], bias=False)
-        self.weight, self.bias = nn.Parameter(weight, requires_grad=False), original.bias
+        del self.weight
+        self.weight = nn.Parameter(weight.contiguous(), False) if isinstance(weight, Tensor) else weight
+        self.bias = original.bias
         self.dropout_keys: Tensor | None = None
         self._dtype, self._projection = kernels.dtype, Projection(kernels, self)
 
@@ -108,11 +114,15 @@ class ForeignModel(LanguageModel):
 
     def linear(self, name: str) -> Linear:
         layer = self.module.get_submodule(name)
-        if not isinstance(layer, StandInLinear):
-            assert isinstance(layer, nn.Linear | Conv1D)
-            layer = StandInLinear(self.kernels, layer)
-            self.module.set_submodule(name, layer)
-            self._stand_ins.append(layer)
+        return layer if isinstance(layer, StandInLinear) else self.stand_in(name)
+
+    def stand_in(self, name: str, blocks: QuantizedTensor | None = None) -> StandInLinear:
+        """Replaces one of the module's linear layers by ours, with its weight or else with `blocks`."""
+        original = self.module.get_submodule(name)
+        assert isinstance(original, nn.Linear | Conv1D)
+        layer = StandInLinear(self.kernels, original, blocks)
+        self.module.set_submodule(name, layer)
+        self._stand_ins.append(layer)
         return layer
 
     def token_tables(self) -> dict[str, nn.Module]:

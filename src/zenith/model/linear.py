@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from zenith.kernels.dropout import keep_multipliers
-from zenith.kernels.linear import LowRank, Matrix, linear
+from zenith.kernels.linear import LowRank, linear
+from zenith.kernels.matrix import Matrix
 from zenith.kernels.plain import Kernels
 from zenith.kernels.quantized import Weight
 from zenith.model.stacking import Stack, spans

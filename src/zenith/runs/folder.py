@@ -55,6 +55,15 @@ class RunFolder:
     def final_model(self) -> Path:
         return self.path / "checkpoint-final"
 
+    @property
+    def gguf(self) -> Path:
+        """In the final model's place, where the base was a GGUF."""
+        return self.path / "model.gguf"
+
+    @property
+    def modelfile(self) -> Path:
+        return self.path / "Modelfile"
+
     def holds_run(self) -> bool:
         """Not just any recipe.yaml: people give that name to recipes of their own."""
         return self.recipe.is_file() and b"\nresolved:" in self.recipe.read_bytes()
@@ -64,7 +73,7 @@ class RunFolder:
         return [self.path / name for name in _ENTRIES if (self.path / name).exists()]
 
     def result(self) -> Path:
-        for output in (self.final_model, self.adapter):
+        for output in (self.final_model, self.gguf, self.adapter):
             if output.exists():
                 return output
         raise InputError(

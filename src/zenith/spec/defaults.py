@@ -12,6 +12,7 @@ logger = logging.getLogger(__name__)
 LORA_RANK = 16
 _LORA_SETTINGS = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules")
 _REFERENCE_WIDTH = 4096  # of the 7B models at which the customary rates were found
+_WIDEST_SMALL_MODEL = 2048  # beyond it, the activations of a pass would outweigh a 4-bit base
 _FEWEST_STEPS, _MOST_EPOCHS = 80, 5
 
 
@@ -65,7 +66,7 @@ def resolve(recipe: Recipe, facts: Facts) -> ResolvedRecipe:
         "learning_rate": _learning_rate(recipe.adapts, facts.width or _REFERENCE_WIDTH),
         "warmup_steps": math.ceil(steps / 20),
         "eval_every": min(max(math.ceil(steps / 5), 10), 500),
-        "gradient_checkpointing": False,
+        "gradient_checkpointing": recipe.use_qlora and (facts.width or 0) > _WIDEST_SMALL_MODEL,
     }
     if recipe.gradient_accumulation_steps:
         chosen["batch_size"] = math.ceil(size / recipe.gradient_accumulation_steps)

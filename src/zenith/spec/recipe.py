@@ -26,7 +26,7 @@ def _switch(value: Any) -> Any:
 
 class ModelSettings(Settings):
     base_model: Location | None = None
-    """The model to start from: a hub name, a Hugging Face folder, a PEFT folder or a run folder."""
+    """The model to start from: a hub name, a GGUF file, ollama:NAME, or a model, PEFT or run folder."""
     revision: str | None = None
     """The branch, tag or commit of a base_model on the hub. Default: its main branch."""
 
@@ -34,6 +34,8 @@ class ModelSettings(Settings):
 class MethodSettings(Settings):
     use_lora: bool = False
     """Train a LoRA adapter and leave the model's own weights frozen."""
+    use_qlora: bool = False
+    """LoRA on a base held in 4 bits. A quantised GGUF stays as it is; any other base is rounded on load."""
     lora_r: int | None = Field(default=None, ge=1)
     """The adapter's rank. Default: 16."""
     lora_alpha: float | None = Field(default=None, gt=0)
@@ -48,7 +50,7 @@ class MethodSettings(Settings):
     @property
     def adapts(self) -> bool:
         """Whether an adapter trains, and not the model's own weights."""
-        return self.use_lora or self.adapter is not None
+        return self.use_lora or self.use_qlora or self.adapter is not None
 
 
 class StepSettings(Settings):
@@ -97,7 +99,7 @@ class MachineSettings(Settings):
 
 class ComputeSettings(MachineSettings):
     gradient_checkpointing: bool | None = None
-    """Recompute each layer in the backward pass: far less memory, a third more time. Default: off."""
+    """Recompute each layer in the backward pass: less memory, more time. Default: for QLoRA of a wide model."""
 
 
 class RunSettings(Settings):

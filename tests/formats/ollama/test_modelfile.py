@@ -71,7 +71,7 @@ def test_ollama_computes_each_family_as_transformers_does_with_one_bos(family, o
     template = "{{ bos_token }}" + chat_template("smollm2")
     gemma = family == "gemma3_text"
     tokenizer = trained_pieces(template) if gemma else trained_bpe(RULES["qwen2"].build(), True, template)
-    model = random_model(family)
+    model = random_model(family, **{"sliding_window": 256} if gemma else {})
     # Ollama holds back a token that is part of a character, so those are made unlikely.
     model.lm_head.weight.data[[n for n in range(len(tokenizer)) if "\ufffd" in tokenizer.decode([n])]] *= 0.1
     create(ollama, tmp_path, as_stored(model, tokenizer))

@@ -14,7 +14,7 @@ CHAT = [
     )
 ]
 TEMPLATES = {
-    "by exchange": "{{ if .System }}[{{ .System }}] {{ end }}Q: {{ .Prompt }}\nA: {{ .Response }}<|im_end|>\n",
+    "by exchange": "{{ with .System }}[{{ . }}] {{ end }}Q: {{ .Prompt }}\nA: {{ .Response }}<|im_end|>\n",
     "without a response": "{{ .System }}\n### In\n{{ .Prompt }}\n### Out\n",
     "by message": """
 {{- /* a comment, with }} in it */ -}}

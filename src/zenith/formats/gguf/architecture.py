@@ -5,15 +5,13 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from transformers import AutoConfig
-
 from zenith.formats.gguf.container import Contents
 from zenith.formats.gguf.metadata import Metadata
 from zenith.formats.gguf.rope import read_rope, rope_keys
 from zenith.kernels.quantized import dense
 from zenith.spec.errors import InputError
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 Config = Mapping[str, Any]
 
@@ -52,6 +50,8 @@ def architecture_of(config: Config) -> str:
 
 def completed(config: Config) -> Config:
     """With transformers' defaults filled in, and older RoPE keys turned into `rope_parameters`."""
+    from transformers import AutoConfig  # takes a second, and a damaged file should not wait for it
+
     architecture_of(config)
     settings = copy.deepcopy(dict(config))
     # transformers has no name for a list of factors, and would complain of it.
@@ -174,7 +174,7 @@ def _read_gemma(keys: Metadata, config: Config) -> dict[str, Any]:
     rope = read_rope(keys.under("rope"), theta, context, None)
     cap = keys.find("final_logit_softcapping", float) or None
     # Ollama's own first conversions have two wrong values, which it corrects by the number of layers.
-    if keys.find("rope.local.freq_base", float) and 0 < window < context:
+    if keys.find("rope.global.freq_base", float) and 0 < window < context:
         cap = None if layers == 26 else cap
         rope |= {"rope_type": "linear", "factor": 8.0} if layers in (34, 48, 62) else {}
     return {
@@ -204,6 +204,7 @@ def _gemma_keys(config: Config) -> dict[str, Any]:
         "attention.sliding_window": config["sliding_window"] if any(sliding) else None,
         "attention.sliding_window_pattern": period if any(sliding) and period != _GEMMA_PERIOD else None,
         "rope.freq_base_swa": float(local["rope_theta"]),
+        "rope.local.freq_base": float(local["rope_theta"]),  # Ollama's name for it
         "final_logit_softcapping": float(cap) if cap else None,
     }
 
@@ -213,7 +214,7 @@ def _context_within_window(config: Config) -> dict[str, Any]:
     slides = "sliding_attention" in (config.get("layer_types") or ["sliding_attention"])
     if not (window and slides and window < config["max_position_embeddings"]):
         return {}
-    log.warning(
+    logger.warning(
         "llama.cpp has no sliding window for this family, so the GGUF's context is %d tokens.", window
     )
     return {"context_length": window}

@@ -5,12 +5,10 @@ import logging
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-from transformers import PreTrainedTokenizerBase
+from typing import TYPE_CHECKING, Any
 
 from zenith.formats.gguf.architecture import ROPE_TENSOR, read_config
-from zenith.formats.gguf.container import Contents, StoredTensor, byte_size, read_contents
+from zenith.formats.gguf.container import FLOATS, Contents, StoredTensor, byte_size, read_contents
 from zenith.formats.gguf.layout import Place, places
 from zenith.formats.gguf.metadata import Metadata
 from zenith.formats.gguf.tokenizer_in import read_stop_tokens, read_tokenizer
@@ -18,7 +16,10 @@ from zenith.formats.stored import LazyWeights, StoredModel
 from zenith.kernels.quantized import Weight
 from zenith.spec.errors import InputError
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+logger = logging.getLogger(__name__)
 
 # generation_config.json's name -> GGUF's key and type
 GENERATION_KEYS: dict[str, tuple[str, type]] = {
@@ -53,6 +54,7 @@ def read_gguf(path: Path) -> StoredModel:
         weights=LazyWeights(lambda: {name: place.shape for name, place in layout.items()}, read),
         fingerprint=partial(_fingerprint, contents.tensors),
         gguf_metadata=contents.metadata.values,
+        quantized=None if all(each.kind in FLOATS for each in contents.tensors.values()) else "in_file",
     )
 
 
@@ -73,10 +75,10 @@ def _check_tensors(contents: Contents, layout: list[Place]) -> None:
             "Use the model's Hugging Face version as the base."
         )
     if extra:
-        log.warning("%s has an image encoder. Zenith trains and exports the text model alone.", source)
+        logger.warning("%s has an image encoder. Zenith trains and exports the text model alone.", source)
 
 
-def _generation_config(metadata: Metadata, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
+def _generation_config(metadata: Metadata, tokenizer: "PreTrainedTokenizerBase") -> dict[str, Any]:
     settings: dict[str, Any] = {
         name: metadata.find(key, kind) for name, (key, kind) in GENERATION_KEYS.items()
     }

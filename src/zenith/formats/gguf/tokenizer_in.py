@@ -1,17 +1,20 @@
 """A transformers tokenizer that gives the ids llama.cpp would, from a GGUF file's vocabulary alone."""
 
 import logging
+from typing import TYPE_CHECKING
 
 from gguf import TokenType
 from tokenizers import AddedToken, Tokenizer, decoders, normalizers, processors
 from tokenizers.models import BPE
-from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from zenith.formats.gguf.metadata import Metadata
 from zenith.formats.gguf.pretokenizers import ADD_BOS_UNLESS_TOLD, RULES
 from zenith.spec.errors import InputError
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+logger = logging.getLogger(__name__)
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece spells a space
 SPECIAL_KEYS = {
@@ -26,8 +29,10 @@ _WHOLE = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)  # match
 _TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
 
 
-def read_tokenizer(metadata: Metadata, rows: int | None = None) -> PreTrainedTokenizerBase:
+def read_tokenizer(metadata: Metadata, rows: int | None = None) -> "PreTrainedTokenizerBase":
     """Tokens beyond the embedding's `rows` are left out, and so is the filler at the end."""
+    from transformers import PreTrainedTokenizerFast
+
     keys = metadata.under("tokenizer.ggml")
     scheme = keys.get("model", str)
     if scheme not in ("gpt2", "llama"):
@@ -71,15 +76,22 @@ def read_tokenizer(metadata: Metadata, rows: int | None = None) -> PreTrainedTok
             {"id": role, "ids": [special[role]], "tokens": [tokens[special[role]]]} for role in before + after
         ],
     )
+    template = metadata.find("tokenizer.chat_template", str) or None
+    if template and before and not writes_bos(template, tokens[special["bos"]]):
+        template = "{{ bos_token }}" + template  # llama.cpp adds one to the prompt, so training must too
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
-        chat_template=metadata.find("tokenizer.chat_template", str) or None,
+        chat_template=template,
         clean_up_tokenization_spaces=False,
         **{f"{role}_token": tokens[index] for role, index in special.items()},
     )
 
 
-def read_stop_tokens(metadata: Metadata, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+def writes_bos(template: str, bos: str) -> bool:
+    return "bos_token" in template or bos in template
+
+
+def read_stop_tokens(metadata: Metadata, tokenizer: "PreTrainedTokenizerBase") -> list[int]:
     keys = metadata.under("tokenizer.ggml")
     named = [tokenizer.eos_token_id, keys.find("eot_token_id", int), keys.find("eom_token_id", int)]
     added, template = tokenizer.get_added_vocab(), str(tokenizer.chat_template)
@@ -104,7 +116,7 @@ def _byte_level(keys: Metadata, vocabulary: dict[str, int]) -> Tokenizer:
             "Use the model's Hugging Face version as the base."
         )
     if name == "default":
-        log.warning("%s names no pre-tokenizer, so text is cut by llama.cpp's default rules.", keys.source)
+        logger.warning("%s names no pre-tokenizer, so text is cut by llama.cpp's default rules.", keys.source)
     pairs = (merge.partition(" ")[::2] for merge in keys.array("merges", str))
     merges = [(a, b) for a, b in pairs if a in vocabulary and b in vocabulary and a + b in vocabulary]
     backend = Tokenizer(BPE(vocabulary, merges, ignore_merges=RULES[name].whole_words))

@@ -3,17 +3,19 @@
 import json
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gguf import GGUFValue, TokenType
-from transformers import PreTrainedTokenizerBase
 
 from zenith.formats.gguf.metadata import typed
 from zenith.formats.gguf.pretokenizers import recognise
 from zenith.formats.gguf.tokenizer_in import SPACE, SPECIAL_KEYS
 from zenith.spec.errors import InputError
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+logger = logging.getLogger(__name__)
 
 _PREFIX = "tokenizer.ggml."
 _VOCABULARY_KEYS = ("model", "pre", "tokens", "token_type", "scores", "merges", "add_space_prefix")
@@ -21,7 +23,7 @@ _BYTES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 
 
 def tokenizer_metadata(
-    tokenizer: PreTrainedTokenizerBase,
+    tokenizer: "PreTrainedTokenizerBase",
     rows: int,
     stop_tokens: Sequence[int],
     inherited: Mapping[str, GGUFValue],
@@ -40,12 +42,12 @@ def tokenizer_metadata(
     return metadata | typed({**roles, "tokenizer.chat_template": template})
 
 
-def adds_bos(tokenizer: PreTrainedTokenizerBase) -> bool:
+def adds_bos(tokenizer: "PreTrainedTokenizerBase") -> bool:
     bare = tokenizer.encode("a", add_special_tokens=False)
     return bool(tokenizer.encode("a")[: len(bare) + 1] == [tokenizer.bos_token_id, *bare])
 
 
-def _roles(tokenizer: PreTrainedTokenizerBase, rows: int, stop_tokens: Sequence[int]) -> dict[str, Any]:
+def _roles(tokenizer: "PreTrainedTokenizerBase", rows: int, stop_tokens: Sequence[int]) -> dict[str, Any]:
     ids = {key: getattr(tokenizer, f"{role}_token_id") for role, key in SPECIAL_KEYS.items()}
     stops = sorted(dict.fromkeys(stop_tokens), key=lambda index: index != tokenizer.eos_token_id)
     # llama.cpp stops at these three, and Ollama at the whole list.
@@ -60,7 +62,7 @@ def _roles(tokenizer: PreTrainedTokenizerBase, rows: int, stop_tokens: Sequence[
     }
 
 
-def _vocabulary(tokenizer: PreTrainedTokenizerBase, rows: int) -> dict[str, Any]:
+def _vocabulary(tokenizer: "PreTrainedTokenizerBase", rows: int) -> dict[str, Any]:
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise InputError(f"its tokenizer is a {type(tokenizer).__name__}, with no tokenizer.json")
     spec = json.loads(tokenizer.backend_tokenizer.to_str())
@@ -78,7 +80,9 @@ def _vocabulary(tokenizer: PreTrainedTokenizerBase, rows: int) -> dict[str, Any]
         if index < rows:
             tokens[index], types[index] = token, kind.value
     if beyond := sorted({token for index, token, _ in entries if index >= rows}):
-        log.warning("The GGUF leaves out the tokens that the model has no row for: %s", " ".join(beyond[:8]))
+        logger.warning(
+            "The GGUF leaves out the tokens that the model has no row for: %s", " ".join(beyond[:8])
+        )
 
     known = set(tokens)
     pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])

@@ -13,7 +13,7 @@ from zenith.formats.ollama.templates import as_go, go_renderer, jinja_renderer
 from zenith.formats.stored import StoredModel, stop_ids
 from zenith.spec.errors import InputError
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 WEIGHTS_NAME, MODELFILE_NAME = "model.gguf", "Modelfile"
 ORIGIN_KEY = "zenith.ollama"
@@ -63,7 +63,9 @@ def _origin(model: StoredModel) -> Origin | None:
     try:
         return Origin.model_validate_json(model.gguf_metadata[ORIGIN_KEY].value)
     except ValidationError:
-        log.warning("%s: the Ollama settings in %s cannot be read, and are left out.", model.name, ORIGIN_KEY)
+        logger.warning(
+            "%s: the Ollama settings in %s cannot be read, and are left out.", model.name, ORIGIN_KEY
+        )
         return None
 
 
@@ -85,9 +87,11 @@ def _template(model: StoredModel, origin: Origin | None, built_in_system: str | 
     source = model.tokenizer.get_chat_template()
     thinks = "</think>" in source
     if not same_prompts(go_renderer(as_go(joints, thinks)), trained):
-        log.warning("Ollama's prompts will differ from the trained ones: the template is too irregular.")
+        logger.warning("Ollama's prompts will differ from the trained ones: the template is too irregular.")
     if joints.tools is None and "tool_call" in source:
-        log.warning("The Modelfile's template has no tools: this format's cannot be put into Ollama's form.")
+        logger.warning(
+            "The Modelfile's template has no tools: this format's cannot be put into Ollama's form."
+        )
     if built_in_system:
         before_user = {
             turn: text

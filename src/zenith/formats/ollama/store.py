@@ -17,7 +17,7 @@ from zenith.formats.ollama.templates import as_jinja, go_renderer, jinja_rendere
 from zenith.formats.stored import StoredModel, stop_ids
 from zenith.spec.errors import InputError, did_you_mean, first_line
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 SCHEME = "ollama:"
 
@@ -83,7 +83,9 @@ def _adopt_template(model: StoredModel, origin: Origin) -> None:
     try:
         joints = find_joints(theirs)
     except UnreadableTemplate as reason:
-        log.warning("%s: its Ollama template cannot be used (%s), so the file's own is.", model.name, reason)
+        logger.warning(
+            "%s: its Ollama template cannot be used (%s), so the file's own is.", model.name, reason
+        )
         return
     tokenizer.chat_template = as_jinja(joints, tokenizer.bos_token if adds_bos(tokenizer) else "", stops)
 

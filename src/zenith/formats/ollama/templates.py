@@ -3,15 +3,17 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
-from transformers import PreTrainedTokenizerBase
 
 from zenith.formats.gguf.tokenizer_out import adds_bos
 from zenith.formats.ollama.go_template import GoTemplateError, Message, render_chat
 from zenith.formats.ollama.joints import SYSTEM, TOOLS, Joints, Render, ToolJoints, Turn, UnreadableTemplate
 from zenith.spec.errors import first_line
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _GO_CONDITIONS = ('eq $previous ""', "eq $i $lastUser", "$.System", "$.Tools")  # in the order of Turn
 _JINJA_CONDITIONS = ("loop.first", "loop.index0 == found.last_user", "system")
@@ -28,7 +30,7 @@ _JINJA_OPENING = """\
 {%- endfor %}"""
 
 
-def jinja_renderer(tokenizer: PreTrainedTokenizerBase) -> Render:
+def jinja_renderer(tokenizer: "PreTrainedTokenizerBase") -> Render:
     """Prompts as Ollama wants them: without the BOS that it adds itself."""
     bos = tokenizer.bos_token if adds_bos(tokenizer) else ""
 

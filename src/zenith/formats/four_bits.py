@@ -1,0 +1,37 @@
+"""QLoRA's base: a model whose linear layers are rounded to 4 bits, one by one as they are read."""
+
+from dataclasses import replace
+from functools import cache
+from weakref import WeakValueDictionary
+
+from gguf import GGMLQuantizationType as Kind
+
+from zenith.formats import foreign
+from zenith.formats.stored import LazyWeights, StoredModel
+from zenith.kernels.quantized import QuantizedTensor, Weight, fits, quantize
+from zenith.spec.shape import linear_names, shape_of
+
+# 16 levels that lie closer near zero, and a scale for each 32 weights: 4.5 bits a weight, and any row fits.
+KIND = Kind.IQ4_NL
+
+
+def in_four_bits(stored: StoredModel) -> StoredModel:
+    """The embedding and the head stay as they are, and so does a model that is quantised already."""
+    if stored.quantized:
+        return stored
+    # An adapter is merged into the very blocks that it trained on, for as long as the model holds them.
+    alive: WeakValueDictionary[str, QuantizedTensor] = WeakValueDictionary()
+
+    @cache
+    def matrices() -> set[str]:
+        shape = shape_of(stored.config)
+        layers = linear_names(shape) if shape else foreign.linear_names(stored)
+        return {f"{layer}.weight" for layer in layers}
+
+    def read(name: str) -> Weight:
+        if name not in matrices() or not fits(KIND, stored.weights.shapes[name][-1]):
+            return stored.weights[name]
+        matrix = alive[name] = alive.get(name) or quantize(stored.weights[name], KIND)
+        return matrix
+
+    return replace(stored, weights=LazyWeights(lambda: stored.weights.shapes, read), quantized="on_load")

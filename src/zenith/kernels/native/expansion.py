@@ -1,0 +1,25 @@
+"""Calls quantized.cpp, which expands blocks at the speed of memory."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from zenith.kernels.block_decoders import DECODERS
+from zenith.kernels.native.library import Library
+from zenith.kernels.quantized import QuantizedTensor, Weight
+
+
+def can_expand(part: Weight) -> bool:
+    return isinstance(part, QuantizedTensor) and part.kind in DECODERS
+
+
+def expand(library: Library, parts: Sequence[QuantizedTensor], dtype: torch.dtype) -> Tensor:
+    """The parts one below another."""
+    if parts[0].transposed:
+        return expand(library, [parts[0].T], dtype).T  # such a layer shares its matmul with no other
+    heights = [part.shape[0] for part in parts]
+    matrix = torch.empty(sum(heights), parts[0].shape[1], dtype=dtype)
+    for part, rows in zip(parts, matrix.split(heights), strict=True):
+        library.call(f"expand_{part.kind.name.lower()}", dtype, part.packed(), rows, rows.numel())
+    return matrix

@@ -1,0 +1,108 @@
+// GGML's blocks to f32 or bf16. block_decoders.py is the plain version, and the easier one to read.
+#include "simd.h"
+
+namespace {
+
+using u8 = uint8_t;
+
+constexpr i64 PARALLEL_FROM = 1 << 15;  // weights
+
+INLINE Ints bytes(const u8* from) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i*)from));
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from));
+#else
+  return Ints{from[0], from[1], from[2], from[3]};
+#endif
+}
+
+INLINE float half(const u8* from) {
+  const int bits = from[0] | from[1] << 8;
+#if defined(__F16C__) && defined(__AVX2__)
+  return _cvtsh_ss(bits);
+#else
+  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+  const float size = (exponent ? (fraction + 1024.f) * (1 << (exponent - 1)) : fraction) * 0x1p-24f;
+  return bits >> 15 ? -size : size;
+#endif
+}
+
+INLINE Vec floats(Ints codes) { return __builtin_convertvector(codes, Vec); }
+
+// The codes from number `at` on. Each RUN bytes hold RUN codes in their lowest bits, the next RUN above those.
+template <int BITS, int RUN>
+INLINE Ints fields(const u8* from, int at) {
+  constexpr int PER_RUN = RUN * 8 / BITS;
+  return bytes(from + at / PER_RUN * RUN + at % RUN) >> (at % PER_RUN / RUN * BITS) & ((1 << BITS) - 1);
+}
+
+INLINE Ints fifth_bits(const u8* from, int at) {
+  int32_t bits;
+  std::memcpy(&bits, from, sizeof bits);
+  return ((bits + Ints{}) >> (lane_numbers() + at) & 1) << 4;
+}
+
+INLINE Vec iq4_levels(Ints codes) {
+  static const float LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+#if defined(__AVX512F__)
+  return _mm512_permutexvar_ps((__m512i)codes, load(LEVELS));
+#elif defined(__AVX2__)
+  return codes < 8 ? _mm256_permutevar8x32_ps(load(LEVELS), (__m256i)codes)
+                   : _mm256_permutevar8x32_ps(load(LEVELS + 8), (__m256i)codes);
+#else
+  return Vec{LEVELS[codes[0]], LEVELS[codes[1]], LEVELS[codes[2]], LEVELS[codes[3]]};
+#endif
+}
+
+// Q4_K and Q5_K: scale * code - minimum, with both as 6-bit multiples of the block's two units.
+INLINE Vec with_minimum(const u8* block, int at, Ints codes) {
+  const u8* pair = block + 4 + at / 32;
+  const int scale = at < 128 ? pair[0] & 63 : (pair[4] & 15) | pair[-4] >> 6 << 4;
+  const int minimum = at < 128 ? pair[4] & 63 : pair[4] >> 4 | pair[0] >> 6 << 4;
+  return floats(codes) * (half(block) * scale) - half(block + 2) * minimum;
+}
+
+// `weights(block, at)` gives LANES weights. Unrolled, every shift and offset in it is a constant.
+template <int WEIGHTS, int BYTES, class T, class Weights>
+void each_block(const u8* __restrict blocks, T* __restrict out, i64 count, Weights weights) {
+#pragma omp parallel for if (count > PARALLEL_FROM)
+  for (i64 index = 0; index < count / WEIGHTS; index++) {
+    const u8* block = blocks + index * BYTES;
+#pragma GCC unroll 64
+    for (int at = 0; at < WEIGHTS; at += LANES) store(out + index * WEIGHTS + at, weights(block, at));
+  }
+}
+
+}  // namespace
+
+// Defines expand_NAME, where the last argument is an expression of the block `b` and the position `at`.
+#define KIND(NAME, WEIGHTS, BYTES, ...)                                                                   \
+  template <class T>                                                                                      \
+  static void expand_##NAME(const u8* blocks, T* out, i64 count) {                                        \
+    each_block<WEIGHTS, BYTES>(blocks, out, count,                                                        \
+                               [](const u8* b, int at) LAMBDA_INLINE { return __VA_ARGS__; });            \
+  }                                                                                                       \
+  EXPORT(expand_##NAME, (const u8* blocks, T* out, i64 count), (blocks, out, count))
+
+KIND(q4_0, 32, 18, floats(fields<4, 16>(b + 2, at) - 8) * half(b))
+KIND(q4_1, 32, 20, floats(fields<4, 16>(b + 4, at)) * half(b) + half(b + 2))
+KIND(q5_0, 32, 22, floats((fields<4, 16>(b + 6, at) | fifth_bits(b + 2, at)) - 16) * half(b))
+KIND(q5_1, 32, 24, floats(fields<4, 16>(b + 8, at) | fifth_bits(b + 4, at)) * half(b) + half(b + 2))
+KIND(q8_0, 32, 34, floats((bytes(b + 2 + at) ^ 128) - 128) * half(b))
+KIND(q2_k, 256, 84,
+     floats(fields<2, 32>(b + 16, at)) * (half(b + 80) * (b[at / 16] & 15)) - half(b + 82) * (b[at / 16] >> 4))
+KIND(q3_k, 256, 110,
+     floats((fields<2, 32>(b + 32, at) | fields<1, 32>(b, at) << 2) - 4) *
+         (half(b + 108) *
+          (((b[96 + at / 16 % 8] >> at / 128 * 4 & 15) | (b[104 + at / 16 % 4] >> at / 64 * 2 & 3) << 4) - 32)))
+KIND(q4_k, 256, 144, with_minimum(b, at, fields<4, 32>(b + 16, at)))
+KIND(q5_k, 256, 176, with_minimum(b, at, fields<4, 32>(b + 48, at) | fields<1, 32>(b + 16, at) << 4))
+KIND(q6_k, 256, 210,
+     floats((fields<4, 64>(b, at) | fields<2, 32>(b + 128, at) << 4) - 32) *
+         (half(b + 208) * int8_t(b[192 + at / 16])))
+KIND(iq4_nl, 32, 18, iq4_levels(fields<4, 16>(b + 2, at)) * half(b))
+KIND(iq4_xs, 256, 136,
+     iq4_levels(fields<4, 16>(b + 8, at)) *
+         (half(b) *
+          (((b[4 + at / 64] >> at / 32 % 2 * 4 & 15) | (b[2 + at / 128] >> at / 32 % 4 * 2 & 3) << 4) - 32)))
