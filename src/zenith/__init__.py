@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from zenith.api.chat import chat
     from zenith.api.data import DataReport, data
+    from zenith.api.evaluate import Evaluation, evaluate
+    from zenith.api.export import export
     from zenith.api.openthoughts import (
         AdvancedTokenizer,
         OpenThoughtsConfig,
@@ -18,13 +20,15 @@ if TYPE_CHECKING:
     )
     from zenith.api.recipes import load_recipe
     from zenith.api.train import train
-    from zenith.runs.summary import Summary
+    from zenith.runs.summary import Export, Summary
     from zenith.spec.errors import InputError, RunError
     from zenith.spec.recipe import Recipe
 
 __all__ = [
     "AdvancedTokenizer",
     "DataReport",
+    "Evaluation",
+    "Export",
     "InputError",
     "OpenThoughtsConfig",
     "OpenThoughtsProcessor",
@@ -33,6 +37,8 @@ __all__ = [
     "Summary",
     "chat",
     "data",
+    "evaluate",
+    "export",
     "get_32b_config",
     "load_recipe",
     "train",
@@ -45,6 +51,10 @@ _HOMES = {
     "OpenThoughtsConfig": "zenith.api.openthoughts",
     "OpenThoughtsProcessor": "zenith.api.openthoughts",
     "get_32b_config": "zenith.api.openthoughts",
+    "evaluate": "zenith.api.evaluate",
+    "Evaluation": "zenith.api.evaluate",
+    "export": "zenith.api.export",
+    "Export": "zenith.runs.summary",
     "InputError": "zenith.spec.errors",
     "Recipe": "zenith.spec.recipe",
     "RunError": "zenith.spec.errors",

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from zenith.api.outputs import remove_outputs, write_outputs
+from zenith.api.outputs import Outputs, remove_outputs, write_outputs
 from zenith.api.preparation import Preparation
 from zenith.api.previews import Previews
+from zenith.api.requantising import Yardstick
 from zenith.api.trainee import Trainee
 from zenith.inference.heldout import Losses, measure
 from zenith.kernels.devices import peak_memory, tokens_per_pass
@@ -125,7 +126,7 @@ class Attempt:
         if verdict == "worse" and recipe.keep == "best":
             exit_code, cause = ExitCode.GOT_WORSE, "the held-out loss got worse, so no model was written"
             remove_outputs(self.run)
-        outputs = write_outputs(self.trainee.stored, self.run) if exit_code == ExitCode.DONE else []
+        outputs = self._write_outputs(baseline.losses, result) if exit_code == ExitCode.DONE else Outputs()
         replies = zip(
             previews.questions(), baseline.replies, previews.replies(self.trainee.model), strict=True
         )
@@ -138,9 +139,17 @@ class Attempt:
             test_loss=_finite(self._measure(self.prepared.corpus.test)),
             verdict=verdict,
             result_step=result.step if result else progress.step,
-            outputs=outputs,
+            outputs=outputs.names,
+            gguf=outputs.gguf,
             replies=[Reply(*reply) for reply in replies],
         )
+
+    def _write_outputs(self, before: Losses | None, result: Measurement | None) -> Outputs:
+        yardstick = None
+        if before and result:
+            samples = self._held_out(len(before.sums))
+            yardstick = Yardstick(samples, before.mean, result.losses.mean, self.trainee.model.kernels)
+        return write_outputs(self.trainee.stored, self.run, self.prepared.recipe.max_seq_length, yardstick)
 
     def _restore_result(self) -> Measurement | None:
         """Leaves the weights of the result in the model."""

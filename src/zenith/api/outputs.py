@@ -1,33 +1,81 @@
 """Writes what a finished run hands back."""
 
+import logging
 import math
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
+from zenith.api.requantising import Yardstick, write_gguf
+from zenith.formats.gguf.writer import NoGgufError, plan_gguf
 from zenith.formats.huggingface import write_model
 from zenith.formats.merge import merged
+from zenith.formats.ollama.modelfile import modelfile
 from zenith.formats.peft import write_adapter
 from zenith.formats.stored import StoredModel
-from zenith.runs.atomic import remove_folder
+from zenith.runs.atomic import remove_folder, write_text
 from zenith.runs.folder import RunFolder
+from zenith.runs.summary import Export
+from zenith.spec.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 # Rounding to bf16 takes back part of a small update, so it waits until f32's size would be the greater harm.
 _MOST_PARAMETERS_IN_F32 = 3_500_000_000
 
 
-def write_outputs(result: StoredModel, run: RunFolder) -> list[str]:
-    """Returns their names in the run folder."""
-    written = []
+@dataclass(frozen=True)
+class Outputs:
+    names: Sequence[str] = ()  # in the run folder
+    gguf: Export | None = None
+
+
+def announce_obstacles(base: StoredModel) -> None:
+    """Before a run starts: a model that llama.cpp or Ollama could not run is better known of now."""
+    try:
+        plan = plan_gguf(base)
+        if base.gguf_metadata:
+            modelfile(plan)
+    except NoGgufError as error:
+        if base.gguf_metadata:
+            raise InputError(f"{base.name} could not be written back to GGUF: {error.reason}.") from None
+        logger.warning("The result cannot be exported to GGUF or Ollama: %s.", error.reason)
+
+
+def write_outputs(
+    result: StoredModel, run: RunFolder, trained_length: int, yardstick: Yardstick | None
+) -> Outputs:
+    adapter = []
     if result.adapter is not None:
         write_adapter(result, run.adapter)
-        written.append(run.adapter.name)
-    parameters = sum(map(math.prod, result.weights.shapes.values()))
-    dtype = torch.float32 if parameters <= _MOST_PARAMETERS_IN_F32 else torch.bfloat16
-    write_model(merged(result), run.final_model, dtype)
-    return [*written, run.final_model.name]
+        adapter = [run.adapter.name]
+    if not result.gguf_metadata:
+        write_model(merged(result), run.final_model, merged_dtype(result))
+        return Outputs([*adapter, run.final_model.name])
+    plan = plan_gguf(merged(result))
+    _remove_gguf(run)
+    if adapter and plan.size("q8_0") > shutil.disk_usage(run.path).free:
+        logger.warning("model.gguf may not fit the disk, so it is left to `zenith export`.")
+        return Outputs(adapter)
+    gguf = write_gguf(plan, run.gguf, None, yardstick)
+    write_text(run.modelfile, modelfile(plan, trained_length))
+    return Outputs([*adapter, run.gguf.name, run.modelfile.name], gguf)
+
+
+def merged_dtype(model: StoredModel) -> torch.dtype:
+    parameters = sum(map(math.prod, model.weights.shapes.values()))
+    return torch.float32 if parameters <= _MOST_PARAMETERS_IN_F32 else torch.bfloat16
 
 
 def remove_outputs(run: RunFolder) -> None:
     """Those of an earlier end of this run, which its checkpoints can make again."""
     remove_folder(run.final_model)
     remove_folder(run.adapter)
+    _remove_gguf(run)
+
+
+def _remove_gguf(run: RunFolder) -> None:
+    run.modelfile.unlink(missing_ok=True)
+    run.gguf.unlink(missing_ok=True)

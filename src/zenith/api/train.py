@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from zenith.api.attempt import Attempt, assemble_loop, explain
+from zenith.api.outputs import announce_obstacles
 from zenith.api.preparation import Preparation, notice_idle_settings, prepare
 from zenith.api.trainee import Trainee, load_trainee
 from zenith.kernels.allocator import keeping_freed_memory
@@ -46,6 +47,7 @@ def _train_in(run: RunFolder, recipe: Recipe, overwrite: bool) -> Summary:
     prepared = prepare(earlier.continued_by(recipe) if earlier else recipe)
     _check_spares_its_inputs(run, prepared)
     notice_idle_settings(recipe, prepared)
+    announce_obstacles(prepared.base)
     record = RunRecord(recipe.asked(), prepared.recipe, prepared.fingerprints())
     changes = earlier.changes_to(record, run) if earlier else {}
     if earlier and (finished := _finished(run, changes)):
@@ -112,7 +114,7 @@ def _announce(prepared: Preparation, trainee: Trainee) -> None:
     logger.info(
         "Training %s weights (%s) on %s in %s: %d steps of %d samples, learning rate %g.",
         f"{trained:,}",
-        f"LoRA, rank {recipe.lora_r}" if recipe.adapts else "all",
+        f"{'QLoRA' if prepared.base.quantized else 'LoRA'}, rank {recipe.lora_r}" if recipe.adapts else "all",
         kernels.device,
         str(kernels.dtype).removeprefix("torch."),
         recipe.max_steps,

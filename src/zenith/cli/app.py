@@ -15,6 +15,8 @@ COMMANDS = {
     "train": "Fine-tune a model, in full or with LoRA, and measure whether it got better.",
     "data": "Show what a run would train on, and what it drops and why.",
     "chat": "Talk to a model.",
+    "eval": "Measure a model's perplexity, or its parity with another.",
+    "export": "Write a model for transformers, vLLM, llama.cpp or Ollama.",
 }
 
 app = App(

@@ -8,9 +8,10 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from zenith.cli.export import describe_losses
 from zenith.cli.recipe_flags import Flags, RecipePath, recipe_from
 from zenith.cli.terminal import end_progress
-from zenith.runs.summary import Summary
+from zenith.runs.summary import ENOUGH_KEPT, Export, Summary
 from zenith.spec.errors import ExitCode
 
 _VERDICTS = {
@@ -61,10 +62,28 @@ def _report(summary: Summary, run: Path) -> Iterator[str]:
             "With --keep last, this run writes its last weights anyway."
         )
         return
+    yield from _gguf_choice(summary.gguf) if summary.gguf else ()
     yield f"Wrote {' and '.join(str(run / name) for name in summary.outputs)}. Next:"
     yield f"  zenith chat {folder}"
-    yield f"  zenith export {folder} --to ollama --output {shlex.quote(str(run / 'ollama'))}"
-    yield f"  ollama create my-model -f {shlex.quote(str(run / 'ollama' / 'Modelfile'))}"
+    if summary.gguf is None:
+        yield f"  zenith export {folder} --to ollama --output {shlex.quote(str(run / 'ollama'))}"
+    for_ollama = run if summary.gguf else run / "ollama"
+    yield f"  ollama create my-model -f {shlex.quote(str(for_ollama / 'Modelfile'))}"
+    if summary.gguf and "adapter" in summary.outputs:
+        adapter = shlex.quote(str(run / "adapter.gguf"))
+        yield "Or keep the base untouched, and all of the gain, with the adapter beside it:"
+        yield f"  zenith export {folder} --to gguf-lora --output {adapter}"
+        yield f"  llama-cli -m BASE.gguf --lora {adapter}"
+
+
+def _gguf_choice(gguf: Export) -> Iterator[str]:
+    if gguf.kept is None:
+        yield f"model.gguf is {gguf.quant}: with no gain measured, a smaller type could erase it unseen."
+    elif gguf.kept >= ENOUGH_KEPT:
+        yield f"model.gguf is {gguf.quant}, the smallest type that keeps nine tenths of the gain."
+    else:
+        yield f"model.gguf is {gguf.quant}, since no quantised type keeps nine tenths of the gain."
+    yield from describe_losses(gguf)
 
 
 def _figures(summary: Summary) -> Iterator[str]:

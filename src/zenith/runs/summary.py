@@ -6,8 +6,10 @@ from typing import Literal
 from pydantic import ConfigDict
 
 from zenith.runs.document import Document
+from zenith.spec.exports import Quant
 
 Verdict = Literal["better", "worse", "inconclusive", "unmeasured"]
+ENOUGH_KEPT = 0.9  # of a fine-tune's gain, by an export
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,24 @@ class Reply:
     prompt: str
     before: str
     after: str
+
+
+@dataclass(frozen=True)
+class Export:
+    """A model as it was written. The losses are on a run's held-out data, and None without any."""
+
+    quant: Quant | None  # None where each tensor kept the type that it had
+    base_loss: float | None = None
+    trained_loss: float | None = None
+    exported_loss: float | None = None
+
+    @property
+    def kept(self) -> float | None:
+        """The share of the fine-tune's gain that is left, if it had one."""
+        if self.base_loss is None or self.trained_loss is None or self.exported_loss is None:
+            return None
+        gain = self.base_loss - self.trained_loss
+        return (self.base_loss - self.exported_loss) / gain if gain > 0 else None
 
 
 class Summary(Document):
@@ -36,4 +56,5 @@ class Summary(Document):
     verdict: Verdict | None = None  # once finished
     result_step: int | None = None  # the step whose weights are the result
     outputs: tuple[str, ...] = ()  # the models written, by their names in the run folder
+    gguf: Export | None = None  # model.gguf, where the base was a GGUF
     replies: tuple[Reply, ...] = ()

@@ -1,6 +1,24 @@
 """The forms in which a model can be written for another program."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
+
+from zenith.spec.recipe import Device
+from zenith.spec.settings import Location, Settings
 
 Target = Literal["hf", "gguf", "gguf-lora", "ollama"]
 Quant = Literal["q4_0", "q4_k_m", "q5_k_m", "q6_k", "q8_0", "f16", "bf16", "f32"]  # from the smallest
+
+
+def _lower(value: Any) -> Any:
+    """llama.cpp writes Q4_K_M."""
+    return value.lower() if isinstance(value, str) else value
+
+
+class ExportSettings(Settings):
+    to: Target
+    output: Location
+    quant: Annotated[Quant | None, BeforeValidator(_lower)] = None
+    overwrite: bool = False
+    device: Device = "auto"

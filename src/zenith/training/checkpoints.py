@@ -46,6 +46,15 @@ class Checkpoints:
 
     def load(self, step: int, optimizer: Optimizer) -> Progress | None:
         """None, with nothing changed, if that checkpoint is missing or damaged."""
+        homes, manifest = self.files(step), Manifest.read(self._folder(step) / _MANIFEST)
+        if homes is None or manifest is None:
+            return None
+        for name, file in homes.items():
+            optimizer.restore(name, read_tensor(file, name))
+        return manifest.progress
+
+    def files(self, step: int) -> dict[str, Path] | None:
+        """The file of each tensor, if that checkpoint is whole."""
         folder = self._folder(step)
         manifest = Manifest.read(folder / _MANIFEST)
         if manifest is None:
@@ -53,10 +62,7 @@ class Checkpoints:
         files = {folder / name: digest for name, digest in manifest.sha256.items()}
         if not all(file.is_file() and checksum(file) == digest for file, digest in files.items()):
             return None
-        for file in files:
-            for name in read_shapes(file):
-                optimizer.restore(name, read_tensor(file, name))
-        return manifest.progress
+        return {name: file for file in files for name in read_shapes(file)}
 
     def resume(self, optimizer: Optimizer, on_damage: Callable[[Path], None]) -> Progress:
         """From the newest whole checkpoint, or the start. Damaged ones are renamed, out of pruning's way."""

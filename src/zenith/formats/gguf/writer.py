@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Kind
 from gguf import GGUFValue, GGUFValueType
 
 from zenith.formats.gguf.architecture import ROPE_TENSOR, Config, architecture_keys, completed, global_rope
-from zenith.formats.gguf.container import PlannedTensor, byte_size, write_contents
+from zenith.formats.gguf.container import FLOATS, PlannedTensor, byte_size, write_contents
 from zenith.formats.gguf.layout import Place, places
 from zenith.formats.gguf.metadata import typed
 from zenith.formats.gguf.mix import FILE_TYPES, tensor_kind
@@ -18,7 +18,7 @@ from zenith.formats.gguf.reader import GENERATION_KEYS
 from zenith.formats.gguf.rope import rope_divisors
 from zenith.formats.gguf.tokenizer_out import tokenizer_metadata
 from zenith.formats.stored import StoredModel, stop_ids
-from zenith.kernels.quantized import Weight
+from zenith.kernels.quantized import QuantizedTensor, Weight
 from zenith.spec.errors import InputError
 from zenith.spec.exports import Quant
 
@@ -55,27 +55,38 @@ class GgufPlan:
         """In bytes, without the header."""
         return sum(byte_size(tensor.shape, tensor.kind) for tensor in self._tensors(quant))
 
-    def write(self, path: Path, quant: Quant) -> None:
+    def write(self, path: Path, quant: Quant | None) -> None:
+        """With no `quant`, each tensor of a GGUF base keeps its type."""
         for place in places(self.config):
             if self.model.weights.shapes.get(place.name) != place.shape:
                 raise InputError(f"{self.model.name} lacks a {place.name} of the shape {list(place.shape)}.")
-        file_type = {
-            "general.file_type": FILE_TYPES[quant][0].value,
+        types = {
+            "general.file_type": FILE_TYPES[quant][0].value if quant else None,
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
         }
-        write_contents(path, {**self.metadata, **typed(file_type)}, self._tensors(quant))
+        write_contents(path, {**self.metadata, **typed(types)}, self._tensors(quant))
 
-    def _tensors(self, quant: Quant) -> list[PlannedTensor]:
+    def is_already(self, quant: Quant) -> bool:
+        """Whether the GGUF base says that it is of this type."""
+        return self.metadata.get("general.file_type") == GGUFValue(FILE_TYPES[quant][0], GGUFValueType.UINT32)
+
+    def _tensors(self, quant: Quant | None) -> list[PlannedTensor]:
         tensors = [
-            PlannedTensor(
-                at.gguf_name, at.shape, tensor_kind(at, quant, self.config), partial(self._read, at)
-            )
-            for at in places(self.config)
+            PlannedTensor(place.gguf_name, place.shape, self._kind(place, quant), partial(self._read, place))
+            for place in places(self.config)
         ]
         divisors = rope_divisors(global_rope(self.config), self.config["head_dim"])
         if divisors is not None:
             tensors.append(PlannedTensor(ROPE_TENSOR, tuple(divisors.shape), Kind.F32, divisors.clone))
         return tensors
+
+    def _kind(self, place: Place, quant: Quant | None) -> Kind:
+        if quant:
+            return tensor_kind(place, quant, self.config)
+        weight = self._read(place)
+        if isinstance(weight, QuantizedTensor):
+            return weight.kind
+        return next(kind for kind, dtype in FLOATS.items() if dtype == weight.dtype)
 
     def _read(self, place: Place) -> Weight:
         return place.to_gguf(self.model.weights[place.name])

@@ -1,0 +1,98 @@
+"""A finished run as the source of an export: its exact weights, and the samples that it was judged on."""
+
+import logging
+from dataclasses import dataclass, replace
+
+from zenith.api.attempt import Baseline
+from zenith.api.requantising import Yardstick
+from zenith.corpus.loading import Corpus, load_corpus
+from zenith.formats.gguf.tokenizer_in import writes_bos
+from zenith.formats.source import open_adapter, open_model
+from zenith.formats.stored import LazyWeights, StoredModel
+from zenith.formats.tensor_files import read_tensor
+from zenith.kernels.devices import choose_kernels
+from zenith.runs.folder import RunFolder
+from zenith.runs.record import RunRecord
+from zenith.runs.summary import Summary
+from zenith.spec.errors import InputError, first_line
+from zenith.spec.recipe import MachineSettings
+from zenith.training.checkpoints import Checkpoints
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class FinishedRun:
+    model: StoredModel
+    yardstick: Yardstick | None
+    summary: Summary | None
+
+
+def open_run(run: RunFolder, machine: MachineSettings) -> FinishedRun:
+    record, summary = RunRecord.read(run), Summary.read(run.summary)
+    model = open_model(str(run.path))
+    if run.result() == run.gguf:
+        model = _before_rounding(run, record, summary) or _rounded_already(model)
+    corpus = _corpus(record, model)
+    if corpus and corpus.has_chats:
+        _leave_bos_to_the_template(model)
+    return FinishedRun(model, _yardstick(run, summary, corpus, machine), summary)
+
+
+def _before_rounding(run: RunFolder, record: RunRecord, summary: Summary | None) -> StoredModel | None:
+    """The adapter on its base, or the checkpoint, that model.gguf was made from."""
+    if run.adapter.exists():
+        try:
+            adapted = open_adapter(str(run.path))
+        except InputError as error:
+            logger.warning("The run's base cannot be opened: %s.", first_line(error))
+            return None
+        return adapted if adapted.fingerprint() == record.fingerprints.get("base_model") else None
+    files = Checkpoints(run.checkpoints, 1, None).files(summary.result_step or 0) if summary else None
+    if files is None:
+        return None
+    rounded = open_model(str(run.gguf))
+    weights = LazyWeights(lambda: rounded.weights.shapes, lambda name: read_tensor(files[name], name))
+    return replace(rounded, weights=weights, quantized=None)
+
+
+def _rounded_already(model: StoredModel) -> StoredModel:
+    logger.warning("What %s was made from is gone or has changed, so the export starts from it.", model.name)
+    return model
+
+
+def _corpus(record: RunRecord, model: StoredModel) -> Corpus | None:
+    recipe = record.resolved
+    try:
+        return load_corpus(recipe, model.tokenizer, seed=recipe.seed, context_length=None)
+    except InputError as error:
+        logger.warning(
+            "The export is not measured, since the run's data cannot be read: %s.", first_line(error)
+        )
+        return None
+
+
+def _leave_bos_to_the_template(model: StoredModel) -> None:
+    """Chats train with a BOS only if the template writes one, and llama.cpp would add one regardless."""
+    tokenizer = model.tokenizer
+    if tokenizer.bos_token and not writes_bos(tokenizer.get_chat_template(), tokenizer.bos_token):
+        tokenizer.add_bos_token = False
+
+
+def _yardstick(
+    run: RunFolder, summary: Summary | None, corpus: Corpus | None, machine: MachineSettings
+) -> Yardstick | None:
+    baseline = Baseline.read(run.baseline)
+    if not (corpus and baseline and baseline.losses and summary) or summary.eval_loss_after is None:
+        return None
+    count = min(len(baseline.losses.targets), len(corpus.held_out))
+    samples = [corpus.held_out[index] for index in range(count)]
+    if tuple(sample.target_count for sample in samples) != baseline.losses.targets or _changed(run, corpus):
+        logger.warning("The export is not measured, since the run's data has changed.")
+        return None
+    return Yardstick(samples, baseline.losses.mean, summary.eval_loss_after, choose_kernels(machine))
+
+
+def _changed(run: RunFolder, corpus: Corpus) -> bool:
+    then = RunRecord.read(run).fingerprints
+    return any(then.get(name) != corpus.fingerprints.get(name) for name in ("train_data", "eval_data"))

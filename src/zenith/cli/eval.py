@@ -1,0 +1,32 @@
+"""`zenith eval`."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from json import dumps
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+
+from zenith.spec.eval_settings import EvalSettings
+
+if TYPE_CHECKING:
+    from zenith.api.evaluate import Evaluation
+
+
+def command(
+    *,
+    settings: Annotated[EvalSettings, Parameter(name="*")],
+    json: Annotated[bool, Parameter(help="Print one JSON object.")] = False,
+) -> None:
+    from zenith.api.evaluate import evaluate
+
+    result = evaluate(**settings.asked())
+    figures = {name: value for name, value in asdict(result).items() if value is not None}
+    print(dumps(figures) if json else "\n".join(_report(result)))
+
+
+def _report(result: "Evaluation") -> Iterator[str]:
+    if result.perplexity is not None:
+        yield f"Perplexity: {result.perplexity:.4f}"
+    if result.parity is not None:
+        yield f"Parity: Pearson r {result.parity.pearson:.6f}, KL {result.parity.kl:.3g} nats a token"

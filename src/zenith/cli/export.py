@@ -1,0 +1,55 @@
+"""`zenith export`."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import asdict
+from json import dumps
+from pathlib import Path
+from typing import Annotated, get_args
+
+from cyclopts import Parameter
+
+from zenith.runs.summary import Export
+from zenith.spec.exports import ExportSettings, Quant, Target
+from zenith.spec.recipe import Device
+
+_QUANT_HELP = (
+    f"{', '.join(get_args(Quant))}. Default for a GGUF: the smallest that keeps nine tenths of a run's gain."
+)
+
+
+def command(
+    model: Annotated[str, Parameter(help="A run, an adapter, a model folder, a GGUF file or a name.")],
+    /,
+    *,
+    to: Annotated[Target, Parameter(help="hf is for transformers and vLLM, the gguf ones for llama.cpp.")],
+    output: Annotated[str, Parameter(help="The file (gguf, gguf-lora) or folder (hf, ollama) to write.")],
+    quant: Annotated[str | None, Parameter(help=_QUANT_HELP)] = None,
+    overwrite: Annotated[bool, Parameter(help="Replace an earlier export of that name.")] = False,
+    device: Annotated[Device, Parameter(help="Where the written model is measured.")] = "auto",
+    json: Annotated[bool, Parameter(help="Print one JSON object.")] = False,
+) -> None:
+    settings = ExportSettings(to=to, output=output, quant=quant, overwrite=overwrite, device=device)
+    from zenith.api.export import export
+
+    written = export(model, **settings.asked())
+    print(dumps(asdict(written)) if json else "\n".join(_report(written, to, Path(output))))
+
+
+def describe_losses(written: Export) -> Iterator[str]:
+    if written.exported_loss is not None:
+        kept = "" if written.kept is None else f", which keeps {max(written.kept, 0):.0%} of the gain"
+        yield (
+            f"Held-out loss: base {written.base_loss:.4f}, trained {written.trained_loss:.4f}, "
+            f"exported {written.exported_loss:.4f}{kept}."
+        )
+
+
+def _report(written: Export, to: Target, output: Path) -> Iterator[str]:
+    yield f"Wrote {output} in {written.quant or 'the types that it had'}."
+    yield from describe_losses(written)
+    if to == "ollama":
+        yield f"Next: ollama create my-model -f {shlex.quote(str(output / 'Modelfile'))}"
+    elif to != "hf":
+        base = "BASE.gguf --lora " if to == "gguf-lora" else ""
+        yield f"Next: llama-cli -m {base}{shlex.quote(str(output))}"
