@@ -15,6 +15,7 @@ from zenith.spec.errors import InputError
 # Everything that a run writes. The recipe is last, so a half-moved run is still known for one.
 _ENTRIES = (
     *("summary.json", "checkpoint-final", "adapter", "model.gguf", "Modelfile", "checkpoints"),
+    *("scores.json", "replies"),
     *("metrics.jsonl", "events.jsonl", "baseline.json", "dropped.jsonl", "recipe.yaml"),
 )
 
@@ -42,6 +43,14 @@ class RunFolder:
     @property
     def summary(self) -> Path:
         return self.path / "summary.json"
+
+    @property
+    def scores(self) -> Path:
+        return self.path / "scores.json"
+
+    @property
+    def replies(self) -> Path:
+        return self.path / "replies"
 
     @property
     def checkpoints(self) -> Path:
