@@ -10,13 +10,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from zenith.api.base import open_base, prompted_like
-from zenith.corpus.loading import Corpus, load_corpus
+from zenith.api.preparation import open_corpus, settle_on_base
+from zenith.corpus.loading import Corpus
 from zenith.corpus.survey import survey
 from zenith.spec.errors import InputError
 from zenith.spec.recipe import Recipe
 from zenith.spec.sample import NO_TARGET, Sample
-from zenith.spec.shape import context_length_of
 
 _BINS = 10
 
@@ -81,11 +80,9 @@ def dump(recipe: Recipe, *, dropped_to: str | PathLike[str] | None = None) -> It
 
 
 def _open_corpus(recipe: Recipe) -> Corpus:
-    base = open_base(recipe)
-    recipe = prompted_like(base, recipe)
-    return load_corpus(
-        recipe, base.tokenizer, seed=recipe.seed, context_length=context_length_of(base.config)
-    )
+    if recipe.mock_data:
+        raise InputError("Mock data is random tokens, with no rows to show. Pass --train_data in its place.")
+    return open_corpus(*settle_on_base(recipe))
 
 
 def _write_dropped(corpus: Corpus, destination: str | PathLike[str] | None) -> None:

@@ -119,7 +119,7 @@ def load_corpus(
     has_chats = any(reader.has_chats for group in readers.values() for reader in group)
     _notice_idle_settings(settings, readers, has_chats)
     vocabulary = Vocabulary.prepare(tokenizer, settings.chat_template, has_chats)
-    length = _max_seq_length(settings.max_seq_length, has_chats, context_length)
+    length = choose_length(settings.max_seq_length, has_chats, context_length)
     pipelines = {name: Pipeline(name, group, settings, vocabulary, length) for name, group in readers.items()}
     streamed = {"train_data"} if settings.streaming else set()
     fingerprints = {name: each.fingerprint(sampled=name in streamed) for name, each in pipelines.items()}
@@ -201,7 +201,7 @@ def _notice_idle_settings(
             log.warning(f"{name} has no effect: {reason}.")
 
 
-def _max_seq_length(asked: int | None, has_chats: bool, context_length: int | None) -> int:
+def choose_length(asked: int | None, has_chats: bool, context_length: int | None) -> int:
     if asked is None:
         usual = CHAT_LENGTH if has_chats else TEXT_LENGTH
         return min(usual, context_length or usual)

@@ -1,9 +1,11 @@
 """Messages as OpenAI, ShareGPT and support desks write them, brought into one form."""
 
+import ast
 import datetime
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
 from typing import Any
@@ -76,7 +78,7 @@ def is_message(value: Any) -> bool:
 
 def read_messages(entries: Any, roles: Mapping[str, str], what: str = "messages") -> list[Message]:
     if isinstance(entries, str):
-        entries = parse_json(entries, what)
+        entries = _parse_list(entries, what)
     if not isinstance(entries, list):
         raise BadRow(f"{what} is not a list of messages")
     messages: list[Message] = []
@@ -207,6 +209,14 @@ def _role(fields: dict[str, Any], roles: Mapping[str, str], what: str) -> str:
         f'role "{name}" is unknown',
         f'Use system, user, assistant or tool, or say which it is with --role_map "{name}=user"',
     )
+
+
+def _parse_list(text: str, what: str) -> Any:
+    """pandas saves a list in a CSV cell as Python's literal, which is parsed and never run."""
+    if text.startswith("[{'"):
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            text = json.dumps(ast.literal_eval(text))
+    return parse_json(text, what)
 
 
 def _first(fields: dict[str, Any], keys: Sequence[str]) -> Any:

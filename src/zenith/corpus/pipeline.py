@@ -70,7 +70,6 @@ class Pipeline:
             reported = time.monotonic()
             for part in self.encode(self.examples(), tally):
                 yield part
-                gc.collect(1)
                 if time.monotonic() - reported > _PROGRESS_EVERY:
                     log.info(f"Tokenising {self.setting}: {tally.rows:,} rows so far.")
                     reported = time.monotonic()
@@ -83,7 +82,7 @@ class Pipeline:
             self.settings.model_dump(mode="json", include=_READING_SETTINGS),
             [self.max_seq_length, self.min_quality_score],
         ]
-        with _without_full_collections():
+        with _collecting_rarely():
             prepared = cached(identity, build)
         if not prepared.samples:
             raise self.nothing_left(prepared.tally)
@@ -107,12 +106,11 @@ class Pipeline:
 
 
 @contextmanager
-def _without_full_collections() -> Iterator[None]:
-    """Each one walks all of torch and transformers, and rows in flight set one off every second."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+def _collecting_rarely() -> Iterator[None]:
+    """Rows in flight would set off a full collection every second, and each walks all of torch."""
+    usual = gc.get_threshold()
+    gc.set_threshold(500_000, *usual[1:])
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.set_threshold(*usual)

@@ -14,15 +14,16 @@ _STRING_OR_COMMENT = re.compile(
 )
 _OPEN_BLOCK = re.compile(r"\s*(def|class|elif|while|(for|if) [^(]|else$)\b[^:;{}]*(?<![\])])$")
 _CODE_LINE = re.compile(
-    r"^(\t| {2,})\S|[;{}]\s*$|^\s*(def|class|import|from \S+ import|return|print|SELECT|#include|\$ )\b"
-    r"|^\s*[\w.\[\]]+ ?= ?[A-Za-z_\[{'\"]\S*$|^\s*[\w.]+\(.*\)\s*$",
+    r"^(\t| {2,})\S|[;{}][ \t\r]*$"
+    r"|^[ \t]*(def|class|import|from \S+ import|return|print|SELECT|#include|\$ )\b"
+    r"|^[ \t]*[\w.\[\]]+ ?= ?[A-Za-z_\[{'\"]\S*$|^[ \t]*[\w.]+\(.*\)\s*$",
     re.MULTILINE,
 )
 _DANGLING = re.compile(r"([,:(\[{=，、]|[\w)] [-+*/]|\d x|\d[*/]|\s\$)$")  # noqa: RUF001
 _DANGLING_WORD = re.compile(r"\w (the|an|and|or|but|because|than|their|its|if|which)$")
 _SENTENCE_END = re.compile(r"[^\sA-Z.]{3}[.!?]\s|[。！？।؟]")  # noqa: RUF001
 _NEEDS_NO_STOP = re.compile(  # a list item, a heading, a table, an address, a final answer
-    r"^\s*([-*•+>|#]|\d+[.)]\s|\w[.)]\s|[\w ]{1,24}: \S+( \S+){0,2}$)|(://|www\.|@|#)\S+$"
+    r"^[ \t]*([-*•+>|#]|\d+[.)]\s|\w[.)]\s|[\w ]{1,24}: \S+( \S+){0,2}$)|(://|www\.|@|#)\S+$"
     r"|(?i:answer)\b.{0,24}\w$|^[^<]{1,20} = [\d.,/-]+$"
 )
 
@@ -30,6 +31,7 @@ _BROKEN = re.compile(
     "[\ufffd\x00-\x08\x0b\x0e-\x1a\x1c-\x1f\x7f-\x9f\ue000-\uf8ff]"
     "|â€.?|Ã[\xa0-\xbf]|Â[\xa0-\xb7]|[ÐÑ].[ÐÑ].|[ãäåæçèé][\xa0-\xbf‚„…†‡ˆ‰‹‘•–—™›]{2}"  # noqa: RUF001  UTF-8 read as Latin-1
 )
+_DIGRAPHS = re.compile(r"s?ch|ck|[st]h|[crs]z")
 _CONSONANTS = re.compile(r"[b-df-hj-np-tv-xz]{5,}")
 
 
@@ -112,8 +114,10 @@ def garbled(text: str) -> float:
     letters = sum(n for character, n in counts.items() if character.isalpha())
     only_symbols = len(counts) >= 9 and sum(map(str.isalnum, dense)) < 0.1 * len(dense)
     alphabet = {character.lower() for character in counts if character.isalpha()}
-    unspeakable = sum(map(len, _CONSONANTS.findall(text[:_LOOKED_AT].lower()))) / max(letters, 45)
-    is_mashed = len(alphabet) > 8 and letters > 0.8 * len(dense)  # not DNA, hex or code
+    sounds = _DIGRAPHS.sub("s", text[:_LOOKED_AT].lower())
+    unspeakable = sum(map(len, _CONSONANTS.findall(sounds))) / max(letters, 45)
+    vowels = sum(counts[vowel] for vowel in "aeiouyAEIOUY")  # 0.23 of random letters, over a third in prose
+    is_mashed = len(alphabet) > 8 and letters > 0.8 * len(dense) and vowels < 0.31 * letters
     return min(
         broken_encoding(text),
         0.2 if is_noise or only_symbols else 1.0,

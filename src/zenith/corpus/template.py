@@ -74,7 +74,7 @@ class Template:
         ):
             frame = self._frame(earlier[0]["content"] if earlier else None)
             if len(frame) == 2:
-                return text.join(frame)
+                return f"{frame[0]}{text}{frame[1]}"
         return self.render(messages, tools, prompt=True, **switches)
 
     def attempt(self, messages: list[dict[str, Any]], tools: Any = None, **options: Any) -> str:

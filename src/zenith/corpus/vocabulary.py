@@ -57,6 +57,7 @@ class Vocabulary:
             chat_format = ChatFormat(tokenizer)
             if tokenizer.eos_token != chat_format.layout.end_marker:
                 tokenizer.eos_token = chat_format.layout.end_marker
+                chat_format = ChatFormat(tokenizer)  # a template may write eos_token
         document_end = tokenizer.eos_token_id if base.eos_token_id is None else base.eos_token_id
         if document_end is None:
             raise InputError("The tokenizer has no end token. Set eos_token in its tokenizer_config.json.")

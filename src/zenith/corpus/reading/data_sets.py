@@ -2,11 +2,13 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from huggingface_hub import dataset_info
 
 from zenith.corpus.reading.columnar import BATCH_ROWS, batch_rows
 from zenith.corpus.reading.files import DataFile, Hints
@@ -23,9 +25,9 @@ SPLITS = {  # the splits that each setting takes unasked, best first
 @dataclass(frozen=True)
 class DataSet:
     name: str
-    split: Any  # a datasets.Dataset, or an IterableDataset when streaming
+    split: Any  # a datasets.Dataset, or an IterableDataset
     files: Sequence[Path]  # that hold its rows on this machine
-    commit: str  # stands in for them when it streams from the hub
+    commit: str = ""  # stands in for them when it streams from the hub
 
     def rows(self, hints: Hints, *, quiet: bool = False) -> Iterator[Row]:
         with _explained(self.name):
@@ -51,26 +53,42 @@ def open_data_set(name: str, choices: Sequence[str], setting: str, streaming: bo
             f"{setting} {name} is no file, so it is taken for a data set, which needs the datasets library. "
             "Check the path, or run: pip install 'zenith-train[datasets]'"
         ) from None
-    folder, commit, config = Path(name), "", None
     with _explained(name):
-        if _was_saved_to_disk(folder):
-            splits = datasets.load_from_disk(name)
-        else:
-            if choices and (len(choices) > 1 or choices[0] in datasets.get_dataset_config_names(name)):
-                config, *choices = choices
-            if streaming and not folder.is_dir():
-                from huggingface_hub import dataset_info
+        if _was_saved_to_disk(Path(name)):
+            return _saved(datasets.load_from_disk(name), name, choices, setting)
+        config = None
+        if choices and (len(choices) > 1 or choices[0] in datasets.get_dataset_config_names(name)):
+            config, *choices = choices
+        label = f"{name}:{config}" if config else name
+        if Path(name).is_dir():  # read in place: the library's own cache does not notice an edit
+            builder = datasets.load_dataset_builder(name, config)
+            split = _choose(builder.config.data_files, label, choices, setting)
+            files = [Path(file) for file in builder.config.data_files[split]]
+            return DataSet(f"{label}:{split}", builder.as_streaming_dataset(split), files)
+        if not streaming:
+            return _saved(datasets.load_dataset(name, config), label, choices, setting)
+        commit = dataset_info(name).sha
+        splits = datasets.load_dataset(name, config, streaming=True, revision=commit)
+        split = _choose(splits, label, choices, setting)
+        return DataSet(f"{label}:{split}", splits[split], [], f"{label}:{split}@{commit}")
 
-                commit = str(dataset_info(name).sha)
-            splits = datasets.load_dataset(name, config, streaming=bool(commit), revision=commit or None)
-    splits = splits if isinstance(splits, dict) else {"train": splits}
-    chosen = next((split for split in choices or SPLITS[setting] if split in splits), None)
-    if chosen is None and (choices or len(splits) > 1):
-        raise InputError(f"{name} has the splits {', '.join(splits)}. Choose one: --{setting} {name}:SPLIT")
-    chosen = chosen or next(iter(splits))
-    files = [] if commit else [Path(entry["filename"]) for entry in splits[chosen].cache_files]
-    label = ":".join(filter(None, [name, config, chosen]))
-    return DataSet(label, splits[chosen], files, commit and f"{label}@{commit}")
+
+def _saved(loaded: Any, name: str, choices: Sequence[str], setting: str) -> DataSet:
+    splits = loaded if isinstance(loaded, dict) else {"all": loaded}
+    split = _choose(splits, name, choices, setting)
+    files = [Path(entry["filename"]) for entry in splits[split].cache_files]
+    return DataSet(f"{name}:{split}", splits[split], files)
+
+
+def _choose(splits: Collection[str], name: str, choices: Sequence[str], setting: str) -> str:
+    """A lone split serves whatever it is called, unless that is `train` and it is to be measured on."""
+    for split in choices or SPLITS[setting]:
+        if split in splits:
+            return split
+    if len(splits) == 1 and not choices and "train" not in splits:
+        return str(next(iter(splits)))
+    listed = ", ".join(map(str, splits))
+    raise InputError(f"{name} has the splits {listed}. Choose one: --{setting} {name}:SPLIT")
 
 
 def _was_saved_to_disk(folder: Path) -> bool:
@@ -82,6 +100,8 @@ def _was_saved_to_disk(folder: Path) -> bool:
 def _explained(name: str) -> Iterator[None]:
     try:
         yield
+    except InputError:
+        raise
     except Exception as error:  # the library raises dozens of kinds, from the network to Arrow
         raise InputError(
             f"{name} is no file, and cannot be read as a data set ({first_line(error.__cause__ or error)}). "

@@ -1,0 +1,78 @@
+"""Small data files, and the corpus that Zenith makes of them."""
+
+import json
+from functools import cache
+from itertools import groupby
+
+from hypothesis import HealthCheck, settings
+
+from tiny import tiny_tokenizer
+from zenith.corpus.conversation import Conversation
+from zenith.corpus.examples import ExampleReader
+from zenith.corpus.loading import load_corpus
+from zenith.corpus.reading.documents import Passage
+from zenith.corpus.reading.sources import find_sources
+from zenith.spec.data_settings import DataSettings
+
+SEEDED = settings(
+    derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+shared_tokenizer = cache(tiny_tokenizer)
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content, **more):
+    return {"role": "assistant", "content": content, **more}
+
+
+def sums(count, start=0):
+    return [
+        {"question": f"What is {n} + 1?", "answer": f"It is {n + 1}."} for n in range(start, start + count)
+    ]
+
+
+def write_jsonl(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join((row if isinstance(row, str) else json.dumps(row)) + "\n" for row in rows))
+    return path
+
+
+def corpus_of(train_data, tokenizer=None, *, seed=0, context_length=None, **asked):
+    data = DataSettings(train_data=train_data, **asked)
+    return load_corpus(data, tokenizer or shared_tokenizer(), seed=seed, context_length=context_length)
+
+
+def read(location, **asked):
+    """For each example: a chat's (role, content) pairs, a passage's text, or a bad row's place and cause."""
+    data = DataSettings(train_data=location, **asked)
+    sources = find_sources(data.train_data, "train_data")
+    return [_plain(example) for source in sources for example in ExampleReader(source, data)]
+
+
+def _plain(example):
+    if isinstance(example.content, Conversation):
+        return [(message.role, message.content) for message in example.content.messages]
+    if isinstance(example.content, Passage):
+        return example.content.text
+    return f"{example.row.place}: {example.content}"
+
+
+def exchange(prompt, reply):
+    return [("user", prompt), ("assistant", reply)]
+
+
+def text_of(corpus, sample):
+    return corpus.tokenizer.decode(sample.input_ids)
+
+
+def targets_of(corpus, sample):
+    """The text of each run of targets."""
+    runs = groupby(sample.labels.tolist(), key=lambda label: label >= 0)
+    return [corpus.tokenizer.decode(list(labels)) for is_target, labels in runs if is_target]
+
+
+def ids_of(samples):
+    return [(tuple(sample.input_ids.tolist()), tuple(sample.labels.tolist())) for sample in samples]
