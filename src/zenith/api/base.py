@@ -2,6 +2,7 @@
 
 import logging
 
+from zenith.api.scratch import start_from_scratch
 from zenith.formats.four_bits import in_four_bits
 from zenith.formats.source import as_base, open_adapter, open_model
 from zenith.formats.stored import StoredModel
@@ -24,6 +25,18 @@ def prompted_like(base: StoredModel, recipe: Recipe) -> Recipe:
 
 
 def _open(recipe: Recipe) -> StoredModel:
+    if recipe.architecture is not None:
+        if recipe.base_model or recipe.adapter:
+            other = "base_model" if recipe.base_model else "adapter"
+            raise InputError(
+                f"architecture starts from random weights, and {other} from trained ones. Pass one."
+            )
+        return start_from_scratch(recipe.architecture, recipe)
+    if idle := [name for name in ("tokenizer", "vocab_size") if getattr(recipe, name)]:
+        raise InputError(
+            f"{idle[0]} is for a new model: a trained one keeps its own tokens. "
+            "Leave it out, or pass --architecture."
+        )
     base = (
         as_base(open_model(recipe.base_model, recipe.revision), recipe.base_model)
         if recipe.base_model
@@ -31,7 +44,10 @@ def _open(recipe: Recipe) -> StoredModel:
     )
     if recipe.adapter is None:
         if base is None:
-            raise InputError("There is no model to start from. Pass --base_model NAME, or --adapter FOLDER.")
+            raise InputError(
+                "There is no model to start from. "
+                "Pass --base_model NAME, --adapter FOLDER, or --architecture PRESET to pretrain one."
+            )
         return base
     if base is None and recipe.revision:
         logger.warning("revision has no effect without base_model: an adapter names its own base.")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from zenith.api.base import open_base, prompted_like
 from zenith.corpus.loading import Corpus, load_corpus
+from zenith.corpus.mock import mock_corpus
 from zenith.formats.merge import fingerprint_of
 from zenith.formats.stored import StoredModel, stop_ids
 from zenith.formats.vocabulary import with_rows_for
@@ -12,11 +13,12 @@ from zenith.model.adapter import Adapter, select_layers
 from zenith.spec.defaults import Facts, ResolvedRecipe, resolve
 from zenith.spec.errors import InputError
 from zenith.spec.recipe import Recipe
-from zenith.spec.shape import context_length_of, linear_names, shape_of, width_of
+from zenith.spec.shape import context_length_of, linear_names, shape_of, vocabulary_of, width_of
 
 logger = logging.getLogger(__name__)
 
 _NEED_HELD_OUT = ("eval_every", "eval_batches", "early_stopping_patience")
+_LONGEST_DEFAULT = 4096  # tokens in a sample, in pretraining
 
 
 @dataclass(frozen=True)
@@ -28,10 +30,20 @@ class Preparation:
     def fingerprints(self) -> dict[str, str]:
         """Of the content that makes this run the run it is. The first use of the weights' files."""
         adapter = {"adapter": fingerprint_of(self.base.adapter)} if self.base.adapter else {}
-        return {"base_model": self.base.fingerprint(), **adapter, **self.corpus.fingerprints}
+        model = "architecture" if self.recipe.architecture else "base_model"
+        return {model: self.base.fingerprint(), **adapter, **self.corpus.fingerprints}
 
 
-def prepare(recipe: Recipe) -> Preparation:
+def prepare(recipe: Recipe, ranks: int = 1) -> Preparation:
+    """`ranks` are data-parallel."""
+    recipe, base = settle_on_base(recipe)
+    corpus = open_corpus(recipe, base)
+    resolved = resolve(recipe, Facts(width_of(base.config), corpus.size, corpus.max_seq_length, ranks))
+    return Preparation(resolved, _as_served(base, corpus, recipe.system_prompt), corpus)
+
+
+def settle_on_base(recipe: Recipe) -> tuple[Recipe, StoredModel]:
+    """The model to start from, and the recipe with the settings that this model decides."""
     base = open_base(recipe)
     recipe = prompted_like(base, recipe)
     if base.adapter is not None:
@@ -40,17 +52,26 @@ def prepare(recipe: Recipe) -> Preparation:
         select_layers(linear_names(shape), recipe.lora_target_modules)
     if recipe.base_model and base.revision:
         recipe = recipe.but(revision=base.revision)
-    corpus = load_corpus(
-        recipe, base.tokenizer, seed=recipe.seed, context_length=context_length_of(base.config)
-    )
-    resolved = resolve(recipe, Facts(width_of(base.config), corpus.size, corpus.max_seq_length))
-    return Preparation(resolved, _as_served(base, corpus, recipe.system_prompt), corpus)
+    if recipe.architecture and not recipe.max_seq_length:  # a new model learns only the positions it sees
+        context = context_length_of(base.config) or _LONGEST_DEFAULT
+        recipe = recipe.but(max_seq_length=min(context, _LONGEST_DEFAULT))
+    return recipe, base
+
+
+def open_corpus(recipe: Recipe, base: StoredModel) -> Corpus:
+    context = context_length_of(base.config)
+    if recipe.mock_data:
+        rows = vocabulary_of(base.config) or len(base.tokenizer)
+        return mock_corpus(recipe, base.tokenizer, rows, seed=recipe.seed, context_length=context)
+    return load_corpus(recipe, base.tokenizer, seed=recipe.seed, context_length=context)
 
 
 def notice_idle_settings(asked: Recipe, prepared: Preparation) -> None:
     idle = [name for name in _NEED_HELD_OUT if name in asked.asked()]
     if idle and not prepared.corpus.held_out:
         logger.warning("With no held-out data these have no effect: %s.", ", ".join(idle))
+    if asked.mock_data and asked.epochs and not asked.max_steps:
+        logger.warning("epochs has no effect, since mock data has no end. max_steps sets the length.")
     if prepared.recipe.warmup_steps > prepared.recipe.max_steps:
         logger.warning("The run ends within its warm-up, so it never reaches learning_rate.")
 

@@ -26,6 +26,8 @@ class Previews:
 
     @classmethod
     def of(cls, prepared: Preparation) -> "Previews":
+        if prepared.recipe.mock_data:
+            return cls(prepared, [])
         samples = prepared.corpus.held_out or next(prepared.corpus.steps(_PROMPTS))
         return cls(prepared, [_prompt(samples[index]) for index in range(min(_PROMPTS, len(samples)))])
 
@@ -38,6 +40,8 @@ class Previews:
         return [_between(decode(tokenizer, prompt), opening, closing) for prompt in self.prompts]
 
     def replies(self, model: LanguageModel) -> list[str]:
+        if not self.prompts:
+            return []
         corpus = self.prepared.corpus
         context = context_length_of(self.prepared.base.config) or corpus.max_seq_length
         length = min(_REPLY_TOKENS, context - max(map(len, self.prompts)))

@@ -8,7 +8,7 @@ from zenith.runs.folder import RunFolder
 from zenith.runs.record import RunRecord
 from zenith.spec.errors import InputError
 from zenith.spec.recipe import Recipe
-from zenith.spec.recipe_file import flat_settings, read_document
+from zenith.spec.recipe_layers import expanded, left_by, merged_into, read_settings
 
 
 def load_recipe(path: str | PathLike[str], **overrides: Any) -> Recipe:
@@ -16,12 +16,13 @@ def load_recipe(path: str | PathLike[str], **overrides: Any) -> Recipe:
     source = Path(path).expanduser()
     run = RunFolder(source if source.is_dir() else source.parent)
     if source in (run.path, run.recipe) and run.holds_run():
-        return Recipe(**RunRecord.read(run).command() | {"output_dir": run.path} | overrides)
+        settings = RunRecord.read(run).command() | {"output_dir": run.path}
+        return Recipe(**left_by(settings, overrides) | merged_into(settings, overrides))
     if source.is_dir():
         raise InputError(f"{source} holds no run. Give a recipe file, or a folder that `zenith train` wrote.")
-    settings = flat_settings(source, read_document(source))
+    settings = read_settings(source)
     try:
-        from_file = Recipe(**{name: value for name, value in settings.items() if name not in overrides})
+        from_file = Recipe(**expanded(left_by(settings, overrides)))
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
-    return from_file.but(**overrides)
+    return from_file.but(**merged_into({"env": settings.get("env")}, overrides))

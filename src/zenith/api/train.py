@@ -30,6 +30,8 @@ def train(recipe: Recipe, *, overwrite: bool = False) -> Summary:
     The same call again resumes an unfinished run and reports a finished one. `overwrite` moves the run in
     that folder aside and starts anew. Raises InputError for wrong input, and RunError if the run fails.
     """
+    if not recipe.train_data and not recipe.mock_data:
+        raise InputError("There is nothing to train on. Pass --train_data FILE.")
     check(recipe)
     run = RunFolder(Path(recipe.output_dir).expanduser())
     with run.claim():
@@ -83,7 +85,7 @@ def _earlier_run(run: RunFolder) -> RunRecord | None:
 
 def _check_spares_its_inputs(run: RunFolder, prepared: Preparation) -> None:
     taken = [entry.resolve() for entry in run.entries()]
-    for name in filter(None, (prepared.base.name, prepared.recipe.adapter)):
+    for name in filter(None, (prepared.base.name, prepared.recipe.adapter, prepared.recipe.tokenizer)):
         path = Path(name).expanduser().resolve()
         if path == run.path.resolve() or any(path.is_relative_to(entry) for entry in taken):
             raise InputError(

@@ -50,21 +50,36 @@ def read_weights(folder: Path, files: Callable[[], list[Path]]) -> LazyWeights:
         module, report = loaded
         if report["missing_keys"]:
             raise InputError(f"{folder} lacks the weight {min(report['missing_keys'])}. Download it again.")
-        tied = dict(module.named_parameters(remove_duplicate=False)).keys() - dict(module.named_parameters())
-        return {name: tensor for name, tensor in module.state_dict().items() if name not in tied}
+        return untied_state(module)
 
     return LazyWeights(
         lambda: {name: tuple(x.shape) for name, x in tensors().items()}, lambda name: tensors()[name]
     )
 
 
+def untied_state(module: "PreTrainedModel") -> dict[str, Tensor]:
+    tied = dict(module.named_parameters(remove_duplicate=False)).keys() - dict(module.named_parameters())
+    return {name: tensor for name, tensor in module.state_dict().items() if name not in tied}
+
+
+def new_module(keys: Mapping[str, Any]) -> "PreTrainedModel":
+    """With the weights that its family starts from, on the default device."""
+    kind, config = _class_and_config(keys)
+    try:
+        module: PreTrainedModel = kind(config)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(
+            f"transformers cannot build this {keys['model_type']}: {first_line(error)}."
+        ) from error
+    return module
+
+
 def linear_names(stored: StoredModel) -> list[str]:
     """The plain linear layers but the head, found without reading a weight."""
     from transformers.pytorch_utils import Conv1D
 
-    kind, config = _class_and_config(stored)
     with torch.device("meta"):
-        module = kind(config)
+        module = new_module(stored.config)
     head = module.get_output_embeddings()
     kinds = torch.nn.Linear, Conv1D
     return [name for name, layer in module.named_modules() if type(layer) in kinds and layer is not head]
@@ -78,17 +93,17 @@ def build_module(stored: StoredModel, dtype: torch.dtype, hollow: Container[str]
             return torch.zeros((), dtype=dtype).expand(stored.weights.shapes[name])
         return _converted(stored.weights[name], dtype)
 
-    kind, config = _class_and_config(stored)
+    kind, config = _class_and_config(stored.config)
     tensors = {name: read(name) for name in stored.weights}
     module: PreTrainedModel = kind.from_pretrained(None, config=config, state_dict=tensors, dtype=dtype)
     return module
 
 
-def _class_and_config(stored: StoredModel) -> tuple[Any, Any]:
+def _class_and_config(keys: Mapping[str, Any]) -> tuple[Any, Any]:
     """Its own dropout is off: that draws on a generator, and a step must depend on its samples alone."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
-    config = AutoConfig.for_model(**stored.config)
+    config = AutoConfig.for_model(**keys)
     kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if kind.config_class is type(config.get_text_config()):
         config = config.get_text_config()

@@ -1,5 +1,8 @@
 """The embedding and the head: a row per token, of which a few may train while the rest are frozen."""
 
+import re
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -9,6 +12,11 @@ from zenith.kernels.plain import Kernels
 from zenith.kernels.quantized import Weight
 from zenith.model.linear import as_one
 from zenith.model.stacking import Stack
+
+
+def is_hidden_matrix(name: str, shape: Sequence[int]) -> bool:
+    """A matrix that is no table of tokens or positions, by its name in any family."""
+    return len(shape) == 2 and not re.search(r"embed|wte|wpe|lm_head|\.rows$", name)
 
 
 class TokenRows(nn.Module):

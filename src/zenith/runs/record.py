@@ -12,14 +12,18 @@ from zenith.runs.atomic import write_text
 from zenith.runs.folder import RunFolder
 from zenith.spec.defaults import ResolvedRecipe
 from zenith.spec.errors import InputError
-from zenith.spec.recipe import ComputeSettings, Recipe, RunSettings
+from zenith.spec.presets import PRESETS
+from zenith.spec.recipe import ComputeSettings, ParallelSettings, Recipe, RunSettings
 from zenith.spec.recipe_file import FORMAT_VERSION, read_document
 
 # These say where something is. Its content is what must stay the same, and the fingerprints hold that.
-LOCATIONS = ("base_model", "revision", "adapter", "train_data", "eval_data", "test_data", "chat_template")
+LOCATIONS = (
+    *("base_model", "revision", "adapter", "architecture", "tokenizer"),
+    *("train_data", "eval_data", "test_data", "chat_template"),
+)
 # How the run executes, and for how long. Every other setting makes it the run that it is.
 MAY_CHANGE = frozenset(
-    {*ComputeSettings.model_fields, *RunSettings.model_fields, *LOCATIONS}
+    {*ComputeSettings.model_fields, *ParallelSettings.model_fields, *RunSettings.model_fields, *LOCATIONS}
     | {"batch_size", "gradient_accumulation_steps", "epochs", "max_steps"}
     | {"skip_bad_rows"}  # the remedy for a bad row met while streaming; it alters no earlier step
 ) - {"eval_batches"}
@@ -68,7 +72,8 @@ class RunRecord:
             for name, value in self.resolved.asked().items()
             if getattr(recipe, name) is None and name not in self.asked
         }
-        for name in ("batch_size", "max_steps"):  # these follow from settings that may have changed
+        # These follow from settings that may have changed, or from the machine.
+        for name in ("batch_size", "max_steps", "gradient_checkpointing"):
             chosen.pop(name, None)
         if recipe.base_model and recipe.base_model != self.resolved.base_model:
             chosen.pop("revision", None)
@@ -103,10 +108,10 @@ class RunRecord:
 
 
 def _absolute(location: Any) -> Any:
-    """A hub name, or a template given as text, stays as it is."""
+    """A hub name, a preset, or a template or a config given as text, stays as it is."""
     if isinstance(location, list):
         return [_absolute(item) for item in location]
-    if not isinstance(location, str) or "{" in location:
+    if not isinstance(location, str) or "{" in location or location in PRESETS:
         return location
     path = Path(location).expanduser()
     is_local = path.exists() or next(glob.iglob(str(path), recursive=True), None)  # noqa: PTH207

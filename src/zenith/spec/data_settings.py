@@ -45,6 +45,8 @@ class DataSettings(Settings):
     """Data that is measured once, at the end."""
     eval_fraction: float | None = Field(None, ge=0, lt=1)
     """The share of train_data to hold out. Default: a tenth, at least 8 samples and at most 256."""
+    mock_data: bool = False
+    """Train on random tokens in place of data, to try out memory and speed."""
     max_seq_length: int | None = Field(None, ge=2)
     """The most tokens in a sample. Default: 2048 for chats, 512 for text, within the model's context."""
     system_prompt: str | None = None

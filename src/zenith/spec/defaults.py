@@ -14,18 +14,20 @@ _LORA_SETTINGS = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules")
 _REFERENCE_WIDTH = 4096  # of the 7B models at which the customary rates were found
 _WIDEST_SMALL_MODEL = 2048  # beyond it, the activations of a pass would outweigh a 4-bit base
 _FEWEST_STEPS, _MOST_EPOCHS = 80, 5
+_MOCK_STEPS = 20
+_PRETRAINING = {"weight_decay": 0.1, "beta2": 0.95}
 
 
 class ResolvedRecipe(Recipe):
-    """A recipe with nothing left to choose."""
+    """A recipe with nothing left to choose but what depends on the machine's memory."""
 
     max_seq_length: int
     max_steps: int
+    batch_size: int | None = None  # None: as many as fit the pass
     global_batch_size: int
     learning_rate: float
     warmup_steps: int
     eval_every: int
-    gradient_checkpointing: bool
 
 
 @dataclass(frozen=True)
@@ -35,17 +37,17 @@ class Facts:
     width: int | None  # the model's hidden size
     samples: int | None  # in an epoch; unknown when streaming
     max_seq_length: int
+    ranks: int = 1  # data-parallel
 
 
-def check(recipe: Recipe) -> None:
+def check(recipe: Recipe, ranks: int = 1) -> None:
     """Refuses settings that contradict each other, and names those that cannot matter."""
-    if not recipe.train_data:
-        raise InputError("There is nothing to train on. Pass --train_data FILE.")
-    size, batch, batches = recipe.global_batch_size, recipe.batch_size, recipe.gradient_accumulation_steps
-    if size and batch and batches and size != batch * batches:
+    size, batch, batches = recipe.global_batch_size, recipe.batch_limit, recipe.gradient_accumulation_steps
+    if size and batch and batches and size != batch * batches * ranks:
+        on_ranks = f" on {ranks} data-parallel ranks" if ranks > 1 else ""
         raise InputError(
             f"global_batch_size is {size}, but batch_size x gradient_accumulation_steps is "
-            f"{batch * batches}. Leave one of the three out."
+            f"{batch * batches * ranks}{on_ranks}. Leave one of the three out."
         )
     if recipe.epochs and recipe.max_steps:
         logger.warning("epochs has no effect, since max_steps is set.")
@@ -57,28 +59,32 @@ def check(recipe: Recipe) -> None:
 
 
 def resolve(recipe: Recipe, facts: Facts) -> ResolvedRecipe:
-    size = recipe.global_batch_size or _step_size(recipe, facts.samples)
-    steps = recipe.max_steps or _step_count(recipe.epochs, facts.samples, size)
+    size = recipe.step_size(facts.ranks) or math.ceil(_step_size(facts.samples) / facts.ranks) * facts.ranks
+    steps = recipe.max_steps or (
+        _MOCK_STEPS if recipe.mock_data else _step_count(recipe.epochs, facts.samples, size)
+    )
     chosen = {
         "max_seq_length": facts.max_seq_length,
         "max_steps": steps,
         "global_batch_size": size,
-        "learning_rate": _learning_rate(recipe.adapts, facts.width or _REFERENCE_WIDTH),
+        "learning_rate": _learning_rate(recipe, facts.width or _REFERENCE_WIDTH),
         "warmup_steps": math.ceil(steps / 20),
         "eval_every": min(max(math.ceil(steps / 5), 10), 500),
-        "gradient_checkpointing": recipe.use_qlora and (facts.width or 0) > _WIDEST_SMALL_MODEL,
     }
+    if recipe.use_qlora and (facts.width or 0) > _WIDEST_SMALL_MODEL:
+        chosen["gradient_checkpointing"] = True
     if recipe.gradient_accumulation_steps:
-        chosen["batch_size"] = math.ceil(size / recipe.gradient_accumulation_steps)
+        chosen["batch_size"] = math.ceil(size / recipe.gradient_accumulation_steps / facts.ranks)
     if recipe.adapts:
         rank = recipe.lora_r or LORA_RANK
         chosen |= {"lora_r": rank, "lora_alpha": 2 * rank}
-    return ResolvedRecipe(**chosen | recipe.asked() | {"use_lora": recipe.adapts})
+    elif recipe.architecture:
+        chosen |= _PRETRAINING
+    asked = recipe.but(batch_size=recipe.batch_limit).asked()
+    return ResolvedRecipe(**chosen | asked | {"use_lora": recipe.adapts})
 
 
-def _step_size(recipe: Recipe, samples: int | None) -> int:
-    if recipe.batch_size or recipe.gradient_accumulation_steps:
-        return (recipe.batch_size or 4) * (recipe.gradient_accumulation_steps or 1)
+def _step_size(samples: int | None) -> int:
     if samples is None:
         return 16
     return 4 if samples < 200 else 8 if samples < 2_000 else 16 if samples < 20_000 else 32
@@ -92,8 +98,11 @@ def _step_count(epochs: float | None, samples: int | None, size: int) -> int:
     return max(1, math.ceil(round(epochs * per_epoch, 6)))
 
 
-def _learning_rate(adapts: bool, width: int) -> float:
-    """Adam's best rate goes as 1 / width for whole matrices, and as its square root for low-rank ones."""
+def _learning_rate(recipe: Recipe, width: int) -> float:
+    """Adam's best rate goes as 1 / width for trained matrices, and as its square root for new ones."""
     narrowness = _REFERENCE_WIDTH / width
-    rate = 2e-4 * math.sqrt(narrowness) if adapts else 1e-5 * narrowness
+    if recipe.adapts or recipe.architecture:
+        rate = (2e-4 if recipe.adapts else 3e-4) * math.sqrt(narrowness)
+    else:
+        rate = 1e-5 * narrowness
     return float(f"{rate:.1e}")

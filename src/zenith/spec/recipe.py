@@ -1,5 +1,8 @@
 """Every setting of a run, under the one name it has as a flag, a recipe key and a field."""
 
+import json
+import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -10,6 +13,8 @@ from zenith.spec.settings import Location, Settings
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Precision = Literal["auto", "f32", "bf16"]
 ScheduleName = Literal["cosine", "linear", "constant", "wsd"]
+
+_USUAL_BATCH = 4
 
 
 def _split_commas(value: Any) -> Any:
@@ -24,11 +29,39 @@ def _switch(value: Any) -> Any:
     return ("on" if value else "off") if isinstance(value, bool) else value
 
 
+def _mapping_as_json(value: Any) -> Any:
+    return json.dumps(dict(value), default=str) if isinstance(value, Mapping) else value
+
+
+def _count_or_auto(value: Any) -> Any:
+    if value not in (None, "auto") and not re.fullmatch(r"0*[1-9]\d*(\.0)?", str(value).strip()):
+        raise ValueError("it should be auto, or a whole number of 1 or more")
+    return value
+
+
+def _variables(value: Any) -> Any:
+    """YAML reads an unquoted 0 as a number, and off as a boolean, whose spelling is then lost."""
+    if not isinstance(value, Mapping):
+        return value
+    for name, text in value.items():
+        if not re.fullmatch(r"[A-Za-z_]\w*", str(name)):
+            raise ValueError(f"{name} is not a variable's name")
+        if type(text) not in (str, int, float, type(None)) or "\0" in str(text):
+            raise ValueError(f"put the value of {name} in quotes")
+    return {name: str(text) for name, text in value.items() if text is not None}
+
+
 class ModelSettings(Settings):
     base_model: Location | None = None
     """The model to start from: a hub name, a GGUF file, ollama:NAME, or a model, PEFT or run folder."""
     revision: str | None = None
     """The branch, tag or commit of a base_model on the hub. Default: its main branch."""
+    architecture: Annotated[Location, BeforeValidator(_mapping_as_json)] | None = None
+    """Start from random weights of this shape: a preset such as gpt-200m, a config.json, or its keys."""
+    tokenizer: Location | None = None
+    """An architecture's tokenizer: a model, a folder or a tokenizer.json. Default: a BPE of train_data."""
+    vocab_size: int | None = Field(default=None, ge=260)
+    """The size of that BPE, and the rows of the embedding. Default: the architecture's."""
 
 
 class MethodSettings(Settings):
@@ -58,16 +91,16 @@ class StepSettings(Settings):
     """Passes over the data. Default: 1, or up to 5 where that takes a small set to 80 steps."""
     max_steps: int | None = Field(default=None, ge=1)
     """The number of steps. Wins over epochs."""
-    batch_size: int | None = Field(default=None, ge=1)
-    """The most samples in one forward pass. Default: what suits the device."""
+    batch_size: Annotated[int | Literal["auto"] | None, BeforeValidator(_count_or_auto)] = None
+    """The most samples in one forward pass. Default: auto, which is what suits the device and fits it."""
     gradient_accumulation_steps: int | None = Field(default=None, ge=1)
     """Batches in a step. Default: 1."""
     global_batch_size: int | None = Field(default=None, ge=1)
     """Samples in a step. Default: batch_size x accumulation; without those, 4 to 32 by the data's size."""
-    optimizer: Literal["adamw"] = "adamw"
-    """The update rule."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """The update rule. muon takes the hidden matrices, at AdamW's rate, and leaves AdamW the rest."""
     learning_rate: float | None = Field(default=None, gt=0)
-    """The peak rate. Default: 2e-4 for LoRA and 1e-5 in full at width 4096, more for narrower models."""
+    """The peak rate. Default at width 4096: LoRA 2e-4, full 1e-5, pretraining 3e-4; more if narrower."""
     lr_schedule: ScheduleName = "cosine"
     """How the rate falls after the warm-up."""
     warmup_steps: int | None = Field(default=None, ge=0)
@@ -75,17 +108,28 @@ class StepSettings(Settings):
     min_lr_ratio: float = Field(default=0.1, ge=0, le=1)
     """The last step's rate, as a share of the peak."""
     weight_decay: float = Field(default=0.0, ge=0)
-    """AdamW's decay, on matrices only."""
+    """Decoupled decay, on matrices only. In pretraining the default is 0.1."""
     grad_clip: float = Field(default=1.0, ge=0)
     """The largest gradient norm. 0 turns clipping off."""
     beta1: float = Field(default=0.9, ge=0, lt=1)
-    """AdamW's momentum."""
+    """The momentum, of AdamW and of Muon."""
     beta2: float = Field(default=0.999, ge=0, lt=1)
-    """AdamW's decay of squared gradients."""
+    """AdamW's decay of squared gradients. In pretraining the default is 0.95."""
     eps: float = Field(default=1e-8, gt=0)
     """AdamW's epsilon."""
     seed: int = Field(default=0, ge=0)
     """Decides the held-out split, the order of samples, new weights and dropout."""
+
+    @property
+    def batch_limit(self) -> int | None:
+        """batch_size, where it is a number."""
+        return None if self.batch_size == "auto" else self.batch_size
+
+    def step_size(self, ranks: int = 1) -> int | None:
+        """The samples in a step on so many data-parallel ranks, if the settings say."""
+        if self.global_batch_size or not (self.batch_limit or self.gradient_accumulation_steps):
+            return self.global_batch_size
+        return (self.batch_limit or _USUAL_BATCH) * (self.gradient_accumulation_steps or 1) * ranks
 
 
 class MachineSettings(Settings):
@@ -99,7 +143,28 @@ class MachineSettings(Settings):
 
 class ComputeSettings(MachineSettings):
     gradient_checkpointing: bool | None = None
-    """Recompute each layer in the backward pass: less memory, more time. Default: for QLoRA of a wide model."""
+    """Recompute each layer in the backward pass: less memory, more time. Default: where memory is short."""
+
+
+class ParallelSettings(Settings):
+    """`plan` takes all of these. `train` runs on one device."""
+
+    tensor_parallel_size: int = Field(default=1, ge=1)
+    """Devices that share each matrix."""
+    pipeline_parallel_size: int = Field(default=1, ge=1)
+    """Devices that each take a run of layers."""
+    context_parallel_size: int = Field(default=1, ge=1)
+    """Devices that share each sample's tokens."""
+    shard: bool = False
+    """Divide weights, gradients and optimiser state among the devices that would each hold a copy (FSDP)."""
+    use_ring_attention: bool = False
+    """Pass keys and values round the context-parallel devices. On one, attention goes in blocks anyway."""
+    ring_chunk_size: int | None = Field(default=None, ge=1)
+    """The most tokens in a block of ring attention."""
+    ring_overlap: int | None = Field(default=None, ge=0)
+    """Has no effect: attention is exact, so it sees all that an overlap would add."""
+    use_noc_optimization: bool = False
+    """On-chip sharding, for Tenstorrent's compiler alone."""
 
 
 class RunSettings(Settings):
@@ -119,7 +184,11 @@ class RunSettings(Settings):
     """Finish after so many evaluations without a new best. Default: never."""
     keep: Literal["best", "last"] = "best"
     """Which weights are the result: those with the best held-out loss, or the last."""
+    env: Annotated[dict[str, str], BeforeValidator(_variables)] | None = None
+    """Environment variables for the run, over the shell's. As a flag: --env.NAME VALUE."""
 
 
-class Recipe(RunSettings, ComputeSettings, StepSettings, DataSettings, MethodSettings, ModelSettings):
+class Recipe(
+    RunSettings, ParallelSettings, ComputeSettings, StepSettings, DataSettings, MethodSettings, ModelSettings
+):
     """What a run is asked to be. docs/settings.md describes each field."""

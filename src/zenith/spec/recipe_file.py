@@ -39,15 +39,6 @@ def read_document(path: Path) -> dict[str, Any]:
     return document
 
 
-def flat_settings(path: Path, document: dict[Any, Any]) -> dict[str, Any]:
-    """Keys may be spelt as flags are, with `-`. One that starts with `_` is a comment, which JSON lacks."""
-    try:
-        pairs = ((str(key).strip().replace("-", "_"), value) for key, value in document.items())
-        return _without_repeats(pair for pair in pairs if not pair[0].startswith("_") or pair[0][1:2] == "_")
-    except ValueError as error:
-        raise InputError(f"{path}: {error}.") from None
-
-
 def _decode(content: bytes) -> str:
     try:
         return content.decode(json.detect_encoding(content))

@@ -79,6 +79,10 @@ def width_of(config: Mapping[str, Any]) -> int | None:
     return _first_of(config, "hidden_size", "n_embd", "d_model")
 
 
+def vocabulary_of(config: Mapping[str, Any]) -> int | None:
+    return _first_of(config, "vocab_size")
+
+
 def _first_of(config: Mapping[str, Any], *keys: str) -> int | None:
     text_config = config.get("text_config") or config
     return next((int(text_config[key]) for key in keys if text_config.get(key)), None)

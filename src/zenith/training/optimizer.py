@@ -1,10 +1,11 @@
-"""AdamW over f32 weights, with its state keyed by parameter name."""
+"""AdamW, or Muon with AdamW, over f32 weights, with the state keyed by parameter name."""
 
 from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
+from zenith.model.vocabulary import is_hidden_matrix
 from zenith.spec.recipe import StepSettings
 
 _STATE = "/"  # model.norm.weight/exp_avg
@@ -13,13 +14,29 @@ _STATE = "/"  # model.norm.weight/exp_avg
 class Optimizer:
     def __init__(self, weights: Mapping[str, nn.Parameter], settings: StepSettings) -> None:
         self._weights, self._clip = weights, settings.grad_clip
+        by_muon = {
+            name: x
+            for name, x in weights.items()
+            if settings.optimizer == "muon" and is_hidden_matrix(name, x.shape)
+        }
+        others = [x for name, x in weights.items() if name not in by_muon]
         groups = [
-            {"params": [x for x in weights.values() if x.ndim >= 2], "weight_decay": settings.weight_decay},
-            {"params": [x for x in weights.values() if x.ndim < 2], "weight_decay": 0.0},
+            {"params": [x for x in others if x.ndim >= 2], "weight_decay": settings.weight_decay},
+            {"params": [x for x in others if x.ndim < 2], "weight_decay": 0.0},
         ]
-        self._adamw = torch.optim.AdamW(
+        adamw = torch.optim.AdamW(
             groups, betas=(settings.beta1, settings.beta2), eps=settings.eps, fused=True
         )
+        self._rules: list[torch.optim.Optimizer] = [adamw]
+        if by_muon:
+            muon = torch.optim.Muon(
+                list(by_muon.values()),
+                weight_decay=settings.weight_decay,
+                momentum=settings.beta1,
+                adjust_lr_fn="match_rms_adamw",  # so that one learning rate suits both
+            )
+            self._rules.append(muon)
+        self._state_of = {name: self._rules[name in by_muon].state[x] for name, x in weights.items()}
 
     def clip_gradients(self) -> float:
         """Returns their norm before clipping."""
@@ -29,20 +46,22 @@ class Optimizer:
         return norm.item()
 
     def step(self, rate: float) -> None:
-        for group in self._adamw.param_groups:
-            group["lr"] = rate
-        self._adamw.step()
+        for rule in self._rules:
+            for group in rule.param_groups:
+                group["lr"] = rate
+            rule.step()
         # The model's bf16 copies go by version, and a fused kernel writes behind autograd's back.
         torch.autograd.graph.increment_version(list(self._weights.values()))
 
     def zero_grad(self) -> None:
-        self._adamw.zero_grad()
+        for rule in self._rules:
+            rule.zero_grad()
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """All that a checkpoint must hold: each trained weight, and its moments."""
         for name, weight in self._weights.items():
             yield name, weight
-            for key, value in self._adamw.state.get(weight, {}).items():
+            for key, value in self._state_of[name].items():
                 yield f"{name}{_STATE}{key}", value
 
     @torch.no_grad()
@@ -51,6 +70,6 @@ class Optimizer:
         name, _, moment = key.partition(_STATE)
         weight = self._weights[name]
         if moment:
-            self._adamw.state[weight][moment] = value.to(weight.device, copy=True)
+            self._state_of[name][moment] = value.to(weight.device, copy=True)
         else:
             weight.copy_(value)

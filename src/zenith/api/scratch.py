@@ -1,0 +1,73 @@
+"""The start of pretraining: an architecture, the tokenizer that goes with it, and random weights."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tokenizers import Tokenizer
+
+from zenith.corpus.bpe import byte_tokenizer, for_transformers, learn_tokenizer
+from zenith.formats.architecture import completed, random_model, read_architecture
+from zenith.formats.huggingface import read_tokenizer
+from zenith.formats.source import open_model
+from zenith.formats.stored import StoredModel
+from zenith.spec.errors import InputError, first_line
+from zenith.spec.recipe import Recipe
+from zenith.spec.shape import vocabulary_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+logger = logging.getLogger(__name__)
+
+_MOST_PADDING = 1024  # rows by which an embedding is rounded up beyond its tokenizer
+
+
+def start_from_scratch(architecture: str, recipe: Recipe) -> StoredModel:
+    if recipe.revision:
+        logger.warning("revision has no effect without base_model.")
+    keys = read_architecture(architecture)
+    rows = recipe.vocab_size or vocabulary_of(completed(keys)) or 0
+    if recipe.tokenizer:
+        tokenizer = _open_tokenizer(recipe.tokenizer)
+        if not recipe.vocab_size and not 0 <= rows - len(tokenizer) < _MOST_PADDING:
+            logger.info("The model gets the tokenizer's %s tokens.", f"{len(tokenizer):,}")
+            rows = len(tokenizer)
+    elif recipe.mock_data or not recipe.train_data:
+        tokenizer = byte_tokenizer()
+    elif len(tokenizer := learn_tokenizer(recipe, rows)) < rows:
+        logger.warning(
+            f"train_data gives a BPE of only {len(tokenizer):,} tokens, so the model has rows to spare. "
+            f"--vocab_size {len(tokenizer)} drops them."
+        )
+    if rows < len(tokenizer):
+        raise InputError(
+            f"vocab_size is {rows:,}, and the tokenizer has {len(tokenizer):,} tokens. "
+            f"Pass --vocab_size {len(tokenizer)} or more."
+        )
+    return random_model(_with_rows(keys, rows), tokenizer, recipe.seed)
+
+
+def _open_tokenizer(name: str) -> "PreTrainedTokenizerBase":
+    path = Path(name).expanduser()
+    if path.is_file() and path.suffix.lower() == ".json":
+        if path.name != "tokenizer.json" or not path.with_name("tokenizer_config.json").exists():
+            return _bare_tokenizer(path)
+        path = path.parent
+    tokenizer = read_tokenizer(path) if path.is_dir() else None
+    if tokenizer is None:
+        return open_model(name).tokenizer
+    return for_transformers(tokenizer.backend_tokenizer) if tokenizer.eos_token is None else tokenizer
+
+
+def _bare_tokenizer(path: Path) -> "PreTrainedTokenizerBase":
+    try:
+        return for_transformers(Tokenizer.from_file(str(path)))
+    except Exception as error:  # tokenizers raises plain Exceptions
+        raise InputError(f"{path} is not a tokenizer.json: {first_line(error)}.") from None
+
+
+def _with_rows(keys: dict[str, Any], rows: int) -> dict[str, Any]:
+    if "text_config" in keys:
+        return keys | {"text_config": keys["text_config"] | {"vocab_size": rows}}
+    return keys | {"vocab_size": rows}

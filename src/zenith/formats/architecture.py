@@ -1,0 +1,145 @@
+"""A model that is only a shape so far: its config, from a preset or a file, and its first weights."""
+
+import hashlib
+import json
+import math
+import zlib
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from zenith.formats import foreign, hub
+from zenith.formats.huggingface import CONFIG, read_json
+from zenith.formats.stored import LazyWeights, StoredModel
+from zenith.kernels.plain import Kernels
+from zenith.model.decoder import Decoder
+from zenith.spec.errors import InputError, did_you_mean, first_line
+from zenith.spec.presets import PRESETS
+from zenith.spec.shape import ModelShape, shape_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_OLDER_KEYS = ("rope_theta", "rope_scaling", "torch_dtype")  # transformers reads these, and writes others
+_OF_TRAINED_WEIGHTS = ("quantization_config", "auto_map", "transformers_version")
+_INTO_THE_STREAM = ("o_proj.weight", "down_proj.weight")
+
+
+def read_architecture(architecture: str) -> dict[str, Any]:
+    """The keys of a preset, a config.json, its folder, a model on the hub, or a JSON object."""
+    if architecture in PRESETS:
+        return {"_name_or_path": architecture, **PRESETS[architecture]}
+    if architecture.lstrip().startswith("{"):
+        return _read_keys(architecture)
+    path = Path(architecture).expanduser()
+    if not path.exists():
+        if architecture.count("/") != 1 or architecture.startswith((".", "/", "~")) or path.suffix == ".json":
+            raise InputError(
+                f"architecture {architecture} is neither a file nor a preset."
+                f"{did_you_mean(architecture, PRESETS)} The presets are {', '.join(PRESETS)}."
+            )
+        path = hub.fetch(architecture, None, [CONFIG])
+    config = read_json(path / CONFIG if path.is_dir() else path)
+    return {key: value for key, value in config.items() if key not in (*_OF_TRAINED_WEIGHTS, "_name_or_path")}
+
+
+def random_model(keys: Mapping[str, Any], tokenizer: "PreTrainedTokenizerBase", seed: int) -> StoredModel:
+    """Its weights are drawn when they are read, and are the same at every reading."""
+    token_ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+    config = completed({**keys, **token_ids, "pad_token_id": None})
+    shape = shape_of(config)
+    content = {key: value for key, value in keys.items() if key != "_name_or_path"}
+    digest = hashlib.sha256(json.dumps([content, seed], sort_keys=True).encode()).hexdigest()
+    return StoredModel(
+        name=f"{keys.get('_name_or_path') or config['model_type']} (random weights)",
+        config=config,
+        generation_config=token_ids,
+        tokenizer=tokenizer,
+        weights=_our_weights(shape, config["initializer_range"], seed)
+        if shape
+        else _their_weights(config, seed),
+        fingerprint=lambda: digest,
+    )
+
+
+def completed(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """With transformers' defaults for the keys that are left out, and checked."""
+    from transformers import AutoConfig
+
+    if "model_type" not in keys:
+        raise InputError('The architecture has no model_type. Add one, such as "model_type": "llama".')
+    foreign.check_supported("The architecture", keys)
+    try:
+        config: dict[str, Any] = AutoConfig.for_model(**keys).to_diff_dict()
+    except Exception as error:  # transformers' checks raise the hub library's own kinds
+        reason = first_line(error.__cause__ or error)
+        raise InputError(f"The architecture has a wrong value: {reason}. Correct it.") from None
+    if shape := shape_of(config):
+        _check(shape)
+    return config
+
+
+def weight_shapes(shape: ModelShape) -> dict[str, tuple[int, ...]]:
+    """Of our decoder, which is born on the meta device and so takes no memory."""
+    model = Decoder(Kernels(torch.device("cpu"), torch.float32), shape)
+    return {name: tuple(weight.shape) for name, weight in model.named_parameters()}
+
+
+def _read_keys(text: str) -> dict[str, Any]:
+    """Typed by a person, so a key that the family does not know is a mistake."""
+    from transformers import AutoConfig
+
+    try:
+        own: dict[str, Any] = json.loads(text)
+    except ValueError as error:
+        raise InputError(f"architecture is not valid JSON: {error}.") from None
+    keys = (read_architecture(str(own.pop("extends"))) if "extends" in own else {}) | own
+    known = [*AutoConfig.for_model(completed(keys)["model_type"]).to_dict(), *_OLDER_KEYS, "head_dim"]
+    if unknown := next((key for key in own if key not in known), None):
+        raise InputError(f"architecture: {unknown} is not a key of its config.{did_you_mean(unknown, known)}")
+    return keys
+
+
+def _check(shape: ModelShape) -> None:
+    sizes = (shape.hidden_size, shape.intermediate_size, shape.heads, shape.kv_heads, len(shape.layers))
+    if min(sizes) < 1 or shape.context_length < 2:
+        raise InputError("The architecture has a size of 0 or less. Correct it.")
+    if shape.heads % shape.kv_heads:
+        raise InputError(
+            f"The architecture's {shape.heads} heads do not divide among {shape.kv_heads} key-value heads. "
+            "Change one of the two."
+        )
+    if shape.head_dim % 2:
+        raise InputError(f"The architecture's heads are {shape.head_dim} wide, and RoPE needs an even width.")
+
+
+def _our_weights(shape: ModelShape, deviation: float, seed: int) -> LazyWeights:
+    """GPT-2's rule: what adds to the residual stream starts smaller, so that depth does not swell it."""
+    shapes = weight_shapes(shape)
+
+    def draw(name: str) -> Tensor:
+        if len(shapes[name]) == 1:
+            return torch.full(shapes[name], 0.0 if name.endswith("bias") else 1 - shape.family.norm_offset)
+        narrowing = math.sqrt(2 * len(shape.layers)) if name.endswith(_INTO_THE_STREAM) else 1
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+        return torch.empty(shapes[name]).normal_(0, deviation / narrowing, generator=generator)
+
+    return LazyWeights(lambda: shapes, draw)
+
+
+def _their_weights(config: Mapping[str, Any], seed: int) -> LazyWeights:
+    """Another family starts as transformers starts it, which alone knows what each of its weights is for."""
+
+    @cache
+    def tensors() -> dict[str, Tensor]:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            return foreign.untied_state(foreign.new_module(config))
+
+    return LazyWeights(
+        lambda: {name: tuple(x.shape) for name, x in tensors().items()}, lambda name: tensors()[name]
+    )
