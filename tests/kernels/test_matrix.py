@@ -1,0 +1,63 @@
+import platform
+
+import gguf
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Kind
+
+from zenith.kernels import matrix
+from zenith.kernels.block_decoders import DECODERS
+from zenith.kernels.cpu import NativeKernels
+from zenith.kernels.head import Head, head_loss
+from zenith.kernels.native.library import build_library, load_library
+from zenith.kernels.plain import Kernels
+from zenith.kernels.quantized import QuantizedTensor, dense, quantize
+
+CPU = torch.device("cpu")
+OTHER_PROCESSORS = ["x86-64-v3", "x86-64"] if platform.machine() == "x86_64" else []
+
+
+@pytest.mark.parametrize("processor", ["native", *OTHER_PROCESSORS])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 2**-7)])
+def test_native_expansion_equals_the_plain_one(processor, dtype, tolerance):
+    command = "c++", "-std=c++17", "-O2", "-fopenmp", f"-march={processor}"
+    kernels = NativeKernels(CPU, dtype, load_library() if processor == "native" else build_library(command))
+    torch.manual_seed(0)
+    for kind in DECODERS:
+        blocks = torch.randint(256, gguf.quant_shape_to_byte_shape((200, 512), kind), dtype=torch.uint8)
+        weight = QuantizedTensor(blocks, kind)
+        expected = weight.dequantize()
+        finite = expected.isfinite().all(1)  # random bytes make some scales infinite
+        actual = kernels.expand([weight[:70], weight[70:]]).float()
+        error = (actual - expected)[finite].unflatten(1, (-1, 32)).abs()
+        assert finite.sum() > 20, kind
+        assert (error <= tolerance * expected[finite].unflatten(1, (-1, 32)).abs().amax(2, True)).all(), kind
+
+
+def test_a_large_matrix_is_expanded_a_band_at_a_time(monkeypatch):
+    monkeypatch.setattr(matrix, "BAND", 64 * 64)
+    expanded = []
+
+    class Watched(Kernels):
+        def expand(self, parts):
+            expanded.append(super().expand(parts))
+            return expanded[-1]
+
+    kernels = Watched(CPU, torch.float32)
+    parts = [
+        quantize(torch.randn(150, 64), Kind.Q8_0),
+        torch.randn(70, 64),
+        quantize(torch.randn(9, 64), Kind.Q4_0),
+    ]
+    whole, x, targets = (
+        torch.cat(list(map(dense, parts))),
+        torch.randn(20, 64, requires_grad=True),
+        torch.arange(20) * 11,
+    )
+    expected = torch.nn.functional.cross_entropy(x @ whole.T, targets, reduction="sum")
+    actual = head_loss(kernels, x, Head(parts), targets)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(loss, x) for loss in (actual, expected)), atol=1e-4, rtol=0
+    )
+    assert max(band.numel() for band in expanded) == matrix.BAND
