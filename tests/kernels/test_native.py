@@ -7,6 +7,7 @@ import torch
 
 from zenith.kernels.cpu import CpuKernels, NativeKernels
 from zenith.kernels.native.library import build_library, load_library
+from zenith.kernels.native.matmul import matmul
 from zenith.kernels.plain import Kernels
 
 CPU = torch.device("cpu")
@@ -124,3 +125,27 @@ def test_f32_matmul_through_onednn(transposed):
     kernels = CpuKernels(CPU, torch.float32)
     assert_close(kernels.matmul(left, right), left @ right, torch.float32)
     assert_close(kernels.matmul(left, right, onto=torch.ones(301, 301)), left @ right + 1, torch.float32)
+
+
+@pytest.mark.parametrize("transposed", [(False, False), (True, False), (False, True), (True, True)])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(1, 1, 1), (13, 33, 17), (50, 64, 112), (1600, 7, 130), (25, 3101, 65)]
+)
+def test_matmul(native, rows, depth, columns, transposed):
+    def matrix(height, width, flip):
+        """Within a larger one of NaN, so that reading past an edge shows."""
+        whole = torch.full((width + 2, height + 2) if flip else (height + 2, width + 2), torch.nan)
+        inner = whole.to(native.dtype)[1:-1, 1:-1].normal_()
+        return inner.T if flip else inner
+
+    def multiply(*arguments, onto=None, plus=None):
+        return matmul(native.library, *arguments, onto, plus)
+
+    left, right = matrix(rows, depth, transposed[0]), matrix(depth, columns, transposed[1])
+    extra = matrix(rows, 5, transposed[1]), matrix(5, columns, transposed[0])
+    product, second = left.float() @ right.float(), extra[0].float() @ extra[1].float()
+    assert_close(multiply(left, right), product, native.dtype)
+    assert_close(
+        multiply(left, right, onto=torch.ones(rows, columns), plus=extra), product + second + 1, torch.float32
+    )
+    assert torch.equal(multiply(left[-1:], right), multiply(left, right)[-1:])

@@ -1,13 +1,16 @@
-"""Keeps freed memory in the process while it trains.
+"""Keeps freed memory in the process while it trains, on huge pages where the system grants them.
 
 glibc hands each large block back to the kernel as it is freed, so every step faults its activations in
 again page by page: over 40% of the CPU time of an untuned trainer.
 """
 
 import ctypes
+import mmap
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+import psutil
 
 _TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # malloc.h
 _KEEP = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
@@ -23,9 +26,20 @@ def keeping_freed_memory() -> Iterator[None]:
     libc.malloc_trim(0)
     for option, value in _KEEP.items():
         libc.mallopt(option, value)
+    _ask_for_huge_pages(libc)
     try:
         yield
     finally:
         for option, value in _RELEASE.items():
             libc.mallopt(option, value)
         libc.malloc_trim(0)
+
+
+def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:
+    """Grows the heap by addresses alone and marks them. Tensors then come from there as they are needed."""
+    size = psutil.virtual_memory().available // 2
+    libc.malloc.restype = ctypes.c_void_p
+    if start := libc.malloc(ctypes.c_size_t(size)):
+        first_page = ctypes.c_void_p(start - start % mmap.PAGESIZE)
+        libc.madvise(first_page, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(start))

@@ -1,4 +1,4 @@
-"""The tuned path for a CPU: oneDNN for matmuls, and our C++ kernels for all that lies between them."""
+"""The tuned path for a CPU: our C++ kernels, and what is left where they cannot be compiled."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,10 +7,10 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from zenith.kernels.native import expansion, functions
+from zenith.kernels.native import expansion, functions, matmul
 from zenith.kernels.native.library import Library
 from zenith.kernels.paged import Paging
-from zenith.kernels.plain import Kernels
+from zenith.kernels.plain import Factors, Kernels
 from zenith.kernels.quantized import QuantizedTensor, Weight
 from zenith.spec.shape import Activation
 
@@ -21,18 +21,24 @@ _ONEDNN_FROM = 1 << 24  # multiply-adds; below this the call costs more than it 
 class CpuKernels(Kernels):
     """What needs no compiler."""
 
-    def matmul(self, left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
+    def matmul(self, left: Tensor, right: Tensor, onto: Tensor | None = None, plus: Factors = None) -> Tensor:
         # PyTorch gives bf16 to oneDNN but f32 to MKL, which runs at under half speed on AMD's processors.
         large = left.numel() * right.shape[1] >= _ONEDNN_FROM and min(*left.shape, right.shape[1]) > 8
         if left.dtype != torch.float32 or not large or not torch.backends.mkldnn.is_available():
-            return super().matmul(left, right, onto)
+            return super().matmul(left, right, onto, plus)
         product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
-        return product if onto is None else onto.add_(product)
+        out = product if onto is None else onto.add_(product)
+        return out if plus is None else super().matmul(*plus, onto=out)
 
 
 @dataclass(frozen=True)
 class NativeKernels(CpuKernels):
     library: Library
+
+    def matmul(self, left: Tensor, right: Tensor, onto: Tensor | None = None, plus: Factors = None) -> Tensor:
+        if not matmul.is_fastest(left.dtype) or left.numel() == 0 or right.numel() == 0:
+            return super().matmul(left, right, onto, plus)
+        return matmul.matmul(self.library, left, right, onto, plus)
 
     def expand(self, parts: Sequence[Weight]) -> Tensor:
         if not all(map(expansion.can_expand, parts)):

@@ -61,15 +61,15 @@ class _HeadLoss(torch.autograd.Function):
         for x, y, dx in zip(hidden.split(CHUNK), targets.split(CHUNK), dhidden.split(CHUNK), strict=True):
             dlogits = head_logits(kernels, x, head)
             loss += kernels.cross_entropy(dlogits, y, True).sum()
-            dx.zero_()
+            through_rows = None
             if token_rows is not None and drows is not None:
                 replaced = dlogits[:, token_ids]
                 dlogits[:, token_ids] = 0
                 drows += replaced.T @ x
-                dx += replaced @ token_rows
-            project_back(kernels, dlogits, matrix, onto=dx)
+                through_rows = replaced, token_rows
+            dx.copy_(project_back(kernels, dlogits, matrix, plus=through_rows))
             if dweight is not None:
-                dweight += kernels.matmul(dlogits.T, x)
+                kernels.matmul(dlogits.T, x, onto=dweight)
         ctx.gradients = dhidden, dweight, None, drows
         return loss
 

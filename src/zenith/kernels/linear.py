@@ -33,13 +33,13 @@ class _Linear(torch.autograd.Function):
         b: Tensor | None,
         keep: Tensor | None,
     ) -> Tensor:
-        y = project(kernels, x, weight)
-        if bias is not None:
-            y += bias
-        narrow = None
+        narrow = update = None
         if a is not None and b is not None:
             narrow = kernels.matmul(x if keep is None else x * keep, a.T)
-            kernels.matmul(narrow, b.T, onto=y)
+            update = narrow, b.T
+        y = project(kernels, x, weight, plus=update)
+        if bias is not None:
+            y += bias
         ctx.kernels, ctx.weight = kernels, weight
         needs_x = ctx.needs_input_grad[2] or a is not None
         ctx.save_for_backward(x if needs_x else None, narrow, a, b, keep)
@@ -50,16 +50,16 @@ class _Linear(torch.autograd.Function):
         matmul = ctx.kernels.matmul
         x, narrow, a, b, keep = ctx.saved_tensors
         _, needs_dx, needs_dweight, needs_dbias, *_ = ctx.needs_input_grad
-        dx = project_back(ctx.kernels, dy, ctx.weight) if needs_dx else None
-        dweight = matmul(dy.T, x) if needs_dweight else None
-        dbias = dy.sum(0) if needs_dbias else None
-        da = db = None
+        dx = da = db = update = None
         if a is not None:
             dnarrow = matmul(dy, b)
             da = matmul(dnarrow.T, x if keep is None else x * keep)
             db = matmul(narrow.T, dy).T
-            if dx is not None and keep is None:
-                matmul(dnarrow, a, onto=dx)
-            elif dx is not None:
-                dx.addcmul_(matmul(dnarrow, a), keep)
+            update = dnarrow, a
+        if needs_dx:
+            dx = project_back(ctx.kernels, dy, ctx.weight, plus=update if keep is None else None)
+            if keep is not None:
+                dx.addcmul_(matmul(*update), keep)
+        dweight = matmul(dy.T, x) if needs_dweight else None
+        dbias = dy.sum(0) if needs_dbias else None
         return None, dx, dweight, dbias, da, db, None

@@ -6,7 +6,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from zenith.kernels.plain import Kernels
+from zenith.kernels.plain import Factors, Kernels
 from zenith.kernels.quantized import Weight
 
 Matrix = Tensor | Sequence[Weight]
@@ -22,26 +22,26 @@ def readied(kernels: Kernels, weight: Matrix) -> Matrix:
     return kernels.expand(weight)
 
 
-def project(kernels: Kernels, x: Tensor, weight: Matrix) -> Tensor:
-    """`x @ weight.T`."""
+def project(kernels: Kernels, x: Tensor, weight: Matrix, plus: Factors = None) -> Tensor:
+    """`x @ weight.T`, plus a second product."""
     weight = readied(kernels, weight)
     if isinstance(weight, Tensor):
-        return kernels.matmul(x, weight.T)
+        return kernels.matmul(x, weight.T, plus=plus)
     y = x.new_empty(len(x), sum(part.shape[0] for part in weight))
     for rows, band in _bands(weight):
         y[:, rows] = kernels.matmul(x, kernels.expand([band]).T)
-    return y
+    return y if plus is None else kernels.matmul(*plus, onto=y)
 
 
-def project_back(kernels: Kernels, dy: Tensor, weight: Matrix, onto: Tensor | None = None) -> Tensor:
-    """`dy @ weight`, added in place to `onto` if given."""
+def project_back(kernels: Kernels, dy: Tensor, weight: Matrix, plus: Factors = None) -> Tensor:
+    """`dy @ weight`, plus a second product."""
     weight = readied(kernels, weight)
     if isinstance(weight, Tensor):
-        return kernels.matmul(dy, weight, onto)
+        return kernels.matmul(dy, weight, plus=plus)
     dx = dy.new_zeros(len(dy), weight[0].shape[1], dtype=torch.float32)
     for rows, band in _bands(weight):
-        dx += kernels.matmul(dy[:, rows].contiguous(), kernels.expand([band]))
-    return dx.to(dy.dtype) if onto is None else onto.add_(dx)
+        kernels.matmul(dy[:, rows], kernels.expand([band]), onto=dx)
+    return (dx if plus is None else kernels.matmul(*plus, onto=dx)).to(dy.dtype)
 
 
 def _bands(parts: Sequence[Weight]) -> Iterator[tuple[slice, Weight]]:

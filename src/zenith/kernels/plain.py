@@ -15,15 +15,21 @@ from zenith.kernels.paged import Paging, attend_once, gather
 from zenith.kernels.quantized import Weight, dense
 from zenith.spec.shape import Activation
 
+Factors = tuple[Tensor, Tensor] | None
+
 
 @dataclass(frozen=True)
 class Kernels:
     device: torch.device
     dtype: torch.dtype  # of matmuls and what flows between them; the residual stream is always f32
 
-    def matmul(self, left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
-        """`left @ right`, added in place to `onto` if given. Not differentiable."""
-        return left @ right if onto is None else onto.addmm_(left, right)
+    def matmul(self, left: Tensor, right: Tensor, onto: Tensor | None = None, plus: Factors = None) -> Tensor:
+        """`left @ right` plus a second product, added in place to `onto`, which may be f32. No gradient."""
+        if onto is not None and onto.dtype == left.dtype:
+            out = onto.addmm_(left, right)
+        else:
+            out = left @ right if onto is None else onto.add_(left @ right)
+        return out if plus is None else Kernels.matmul(self, *plus, onto=out)
 
     def expand(self, parts: Sequence[Weight]) -> Tensor:
         """Weights, quantised or not, as one matrix of their rows."""

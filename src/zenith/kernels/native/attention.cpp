@@ -116,7 +116,7 @@ void attention(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<T> ou
   constexpr int PER = PER_WORD<T>;
   const Packer<T> pack{layout};
   const i64 blocks = layout.count(), words = pack.words(), padded = layout.padded;
-  const i64 depth = (layout.size + PER - 1) / PER, channels = round_up(layout.size, TILE_ROWS);
+  const i64 depth = (layout.size + PER - 1) / PER, channels = round_up(layout.size, ROW_MULTIPLE);
   Scratch<float> keys(layout.kv_heads * blocks * words), values(layout.kv_heads * blocks * words);
 #pragma omp parallel
   {
@@ -135,7 +135,7 @@ void attention(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<T> ou
       Vec peak[VECTORS], total[VECTORS] = {};
       std::fill_n(peak, VECTORS, splat(HIDDEN / 2));
       for (i64 seen = layout.first_visible(index); seen <= index; seen++) {
-        const i64 rows = round_up(layout.blocks[seen].count, TILE_ROWS);
+        const i64 rows = round_up(layout.blocks[seen].count, ROW_MULTIPLE);
         product<PER, false>(scores, {keys + (kv + seen) * words, padded / PER, 1}, queries, rows, BLOCK, depth);
         layout.mask(scores, index, seen, rows);
         Vec top[VECTORS], shrink[VECTORS];
@@ -180,7 +180,7 @@ void attention_backward(Heads<const T> q, Heads<const T> k, Heads<const T> v, He
   constexpr int PER = PER_WORD<T>;
   const Packer<T> pack{layout};
   const i64 blocks = layout.count(), words = pack.words(), padded = layout.padded, floats = BLOCK * padded;
-  const i64 depth = (layout.size + PER - 1) / PER, channels = round_up(layout.size, TILE_ROWS);
+  const i64 depth = (layout.size + PER - 1) / PER, channels = round_up(layout.size, ROW_MULTIPLE);
   const i64 samples = layout.first_blocks.size() - 1, kv_tasks = layout.kv_heads * blocks;
   Scratch<float> keys(kv_tasks * words), paired_keys(kv_tasks * words), values(kv_tasks * words);
   Scratch<float> dkeys(layout.heads * blocks * floats), dvalues(layout.heads * blocks * floats);  // per query head
@@ -217,7 +217,7 @@ void attention_backward(Heads<const T> q, Heads<const T> k, Heads<const T> v, He
         std::fill_n(dvalues + (head * blocks + index) * floats, floats, 0.f);
         const i64 query_words = (block.count + PER - 1) / PER;
         for (i64 seen = layout.first_visible(index); seen <= index; seen++) {
-          const i64 rows = round_up(layout.blocks[seen].count, TILE_ROWS);
+          const i64 rows = round_up(layout.blocks[seen].count, ROW_MULTIPLE);
           const i64 packed = (kv + seen) * words, gradient = (head * blocks + seen) * floats;
           product<PER, false>(scores, {keys + packed, padded / PER, 1}, queries, rows, BLOCK, depth);
           product<PER, false>(dweights, {values + packed, padded / PER, 1}, douts, rows, BLOCK, depth);

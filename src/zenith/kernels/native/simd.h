@@ -31,6 +31,7 @@ struct bf16 {
 
 #define INLINE inline __attribute__((always_inline))
 #define LAMBDA_INLINE __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 32")
 
 // Defines NAME_f32 and NAME_bf16 for ctypes. PARAMETERS may mention the element type T.
 #define EXPORT(NAME, PARAMETERS, ARGUMENTS)                            \
@@ -47,15 +48,20 @@ INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 
 INLINE Ints lane_numbers() {
+  static constexpr int32_t counting[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   Ints numbers;
-  for (int i = 0; i < LANES; i++) numbers[i] = i;
+  std::memcpy(&numbers, counting, sizeof numbers);
   return numbers;
 }
 
 INLINE float sum(Vec x) {
+#if defined(__AVX512F__)
+  return _mm512_reduce_add_ps(x);
+#else
   float total = 0;
   for (int i = 0; i < LANES; i++) total += x[i];
   return total;
+#endif
 }
 
 INLINE float largest(Vec x) {
