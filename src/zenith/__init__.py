@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         OpenThoughtsProcessor,
         get_32b_config,
     )
+    from zenith.api.plan import Plan, plan
     from zenith.api.recipes import load_recipe
     from zenith.api.train import train
     from zenith.runs.summary import Export, Summary
@@ -32,6 +33,7 @@ __all__ = [
     "InputError",
     "OpenThoughtsConfig",
     "OpenThoughtsProcessor",
+    "Plan",
     "Recipe",
     "RunError",
     "Summary",
@@ -41,6 +43,7 @@ __all__ = [
     "export",
     "get_32b_config",
     "load_recipe",
+    "plan",
     "train",
 ]
 
@@ -61,6 +64,8 @@ _HOMES = {
     "Summary": "zenith.runs.summary",
     "chat": "zenith.api.chat",
     "load_recipe": "zenith.api.recipes",
+    "Plan": "zenith.api.plan",
+    "plan": "zenith.api.plan",
     "train": "zenith.api.train",
 }
 

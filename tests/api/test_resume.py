@@ -80,8 +80,9 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", folder], check=True)
 
 
-def test_a_full_disk_at_any_write_loses_nothing(recipe, tmp_path, small_disk):
+def test_a_full_disk_at_any_write_loses_nothing(recipe, tmp_path, small_disk, monkeypatch):
     disk, resize = small_disk
+    monkeypatch.setattr("zenith.api.outputs.final_model_bytes", lambda *_: 0)  # it fills after the check
     recipe = recipe.but(use_lora=True, lora_r=2, max_steps=6, checkpoint_every=2, output_dir=disk / "run")
     stages = set()
     for pages in [*range(1, 8), *range(8, 400, 9)]:

@@ -15,7 +15,7 @@ from zenith.api.previews import Previews
 from zenith.api.requantising import Yardstick
 from zenith.api.trainee import Trainee
 from zenith.inference.heldout import Losses, measure
-from zenith.kernels.devices import peak_memory, tokens_per_pass
+from zenith.kernels.devices import peak_memory
 from zenith.model.batch import PassLimit
 from zenith.model.language_model import LanguageModel
 from zenith.runs.document import Document
@@ -44,13 +44,7 @@ class Baseline(Document):
     replies: list[str]
 
 
-def assemble_loop(recipe: ResolvedRecipe, model: LanguageModel, run: RunFolder) -> Loop:
-    device = model.kernels.device
-    limit = PassLimit(tokens_per_pass(device), model.samples_per_pass or recipe.batch_size)
-    if (
-        recipe.batch_size and device.type != "cpu"
-    ):  # there a larger pass is faster, and its size the user's call
-        limit = PassLimit(recipe.batch_size * recipe.max_seq_length, limit.samples)
+def assemble_loop(recipe: ResolvedRecipe, model: LanguageModel, limit: PassLimit, run: RunFolder) -> Loop:
     return Loop(
         model,
         Optimizer(model.trainable(), recipe),
@@ -61,7 +55,7 @@ def assemble_loop(recipe: ResolvedRecipe, model: LanguageModel, run: RunFolder) 
             recipe.max_steps,
             recipe.min_lr_ratio,
         ),
-        Packing(limit, device, recipe.seed),
+        Packing(limit, model.kernels.device, recipe.seed),
         Cadence(recipe.eval_every, recipe.checkpoint_every, recipe.early_stopping_patience),
         Checkpoints(run.checkpoints, recipe.keep_checkpoints, recipe.keep_every),
         MetricsLog(run.metrics),
@@ -75,6 +69,7 @@ class Attempt:
     trainee: Trainee
     loop: Loop
     run: RunFolder
+    flops_per_token: float  # the model's own, without recomputation
 
     def make(self, stop: StopSignal) -> Summary:
         """However it ends, summary.json says how."""
@@ -103,10 +98,7 @@ class Attempt:
         return self._conclude(baseline, previews)
 
     def _measure_baseline(self, previews: Previews) -> Baseline:
-        recipe = self.prepared.recipe
-        count = len(self.prepared.corpus.held_out)
-        if recipe.eval_batches:
-            count = min(count, recipe.eval_batches * (recipe.batch_size or recipe.global_batch_size))
+        count = self.prepared.recipe.measured_samples(len(self.prepared.corpus.held_out))
         losses = self._measure(self._held_out(count))
         if losses:
             logger.info("Held-out loss before training: %.4f", losses.mean)
@@ -171,11 +163,14 @@ class Attempt:
 
     def _summary(self, **ending: Any) -> Summary:
         progress = self.loop.progress
+        speed = progress.tokens / progress.seconds if progress.step else None
         return Summary(
             steps=progress.step,
             skipped_steps=progress.skipped,
             tokens=progress.tokens,
-            tokens_per_second=round(progress.tokens / progress.seconds, 1) if progress.step else None,
+            tokens_per_second=speed and round(speed, 1),
+            median_step_seconds=self.loop.metrics.median_step_seconds(),
+            model_tflops=speed and float(f"{speed * self.flops_per_token / 1e12:.3g}"),
             peak_memory_bytes=peak_memory(self.trainee.model.kernels.device),
             **ending,
         )

@@ -51,21 +51,37 @@ def write_outputs(
     if result.adapter is not None:
         write_adapter(result, run.adapter)
         adapter = [run.adapter.name]
+    if adapter and final_model_bytes(result, _parameters(result)) > shutil.disk_usage(run.path).free:
+        logger.warning("The merged model may not fit the disk, so it is left to `zenith export`.")
+        remove_folder(run.final_model)
+        _remove_gguf(run)
+        return Outputs(adapter)
     if not result.gguf_metadata:
         write_model(merged(result), run.final_model, merged_dtype(result))
         return Outputs([*adapter, run.final_model.name])
     plan = plan_gguf(merged(result))
     _remove_gguf(run)
-    if adapter and plan.size("q8_0") > shutil.disk_usage(run.path).free:
-        logger.warning("model.gguf may not fit the disk, so it is left to `zenith export`.")
-        return Outputs(adapter)
     gguf = write_gguf(plan, run.gguf, None, yardstick)
     write_text(run.modelfile, modelfile(plan, trained_length))
     return Outputs([*adapter, run.gguf.name, run.modelfile.name], gguf)
 
 
 def merged_dtype(model: StoredModel) -> torch.dtype:
-    parameters = sum(map(math.prod, model.weights.shapes.values()))
+    return _dtype_for(_parameters(model))
+
+
+def final_model_bytes(base: StoredModel, parameters: int) -> int:
+    """A GGUF is counted as q8_0, though it may turn out smaller."""
+    if base.gguf_metadata:
+        return plan_gguf(base).size("q8_0")
+    return parameters * _dtype_for(parameters).itemsize
+
+
+def _parameters(model: StoredModel) -> int:
+    return sum(map(math.prod, model.weights.shapes.values()))
+
+
+def _dtype_for(parameters: int) -> torch.dtype:
     return torch.float32 if parameters <= _MOST_PARAMETERS_IN_F32 else torch.bfloat16
 
 

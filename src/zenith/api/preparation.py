@@ -27,6 +27,11 @@ class Preparation:
     base: StoredModel  # with the tokenizer, stop tokens and system prompt that the result will have
     corpus: Corpus
 
+    @property
+    def new_tokens(self) -> int:
+        """The markers of a template that the base has not learnt, whose rows an adapter must train."""
+        return len(self.corpus.marker_ids) if self.corpus.new_template else 0
+
     def fingerprints(self) -> dict[str, str]:
         """Of the content that makes this run the run it is. The first use of the weights' files."""
         adapter = {"adapter": fingerprint_of(self.base.adapter)} if self.base.adapter else {}
@@ -34,9 +39,12 @@ class Preparation:
         return {model: self.base.fingerprint(), **adapter, **self.corpus.fingerprints}
 
 
-def prepare(recipe: Recipe, ranks: int = 1) -> Preparation:
+def prepare(recipe: Recipe) -> Preparation:
+    return prepare_on(*settle_on_base(recipe))
+
+
+def prepare_on(recipe: Recipe, base: StoredModel, ranks: int = 1) -> Preparation:
     """`ranks` are data-parallel."""
-    recipe, base = settle_on_base(recipe)
     corpus = open_corpus(recipe, base)
     resolved = resolve(recipe, Facts(width_of(base.config), corpus.size, corpus.max_seq_length, ranks))
     return Preparation(resolved, _as_served(base, corpus, recipe.system_prompt), corpus)
@@ -70,6 +78,9 @@ def notice_idle_settings(asked: Recipe, prepared: Preparation) -> None:
     idle = [name for name in _NEED_HELD_OUT if name in asked.asked()]
     if idle and not prepared.corpus.held_out:
         logger.warning("With no held-out data these have no effect: %s.", ", ".join(idle))
+    tokens, rows = len(prepared.base.tokenizer), vocabulary_of(prepared.base.config) or 0
+    if asked.architecture and not (asked.tokenizer or asked.mock_data) and tokens < rows:
+        logger.warning(f"train_data gives a BPE of only {tokens:,} tokens. --vocab_size {tokens} saves rows.")
     if asked.mock_data and asked.epochs and not asked.max_steps:
         logger.warning("epochs has no effect, since mock data has no end. max_steps sets the length.")
     if prepared.recipe.warmup_steps > prepared.recipe.max_steps:

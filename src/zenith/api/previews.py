@@ -16,7 +16,7 @@ from zenith.spec.shape import context_length_of
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_PROMPTS, _REPLY_TOKENS, _OPENING_TOKENS = 3, 48, 16
+_PROMPTS, REPLY_TOKENS, _OPENING_TOKENS = 3, 48, 16
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Previews:
             return []
         corpus = self.prepared.corpus
         context = context_length_of(self.prepared.base.config) or corpus.max_seq_length
-        length = min(_REPLY_TOKENS, context - max(map(len, self.prompts)))
+        length = min(REPLY_TOKENS, context - max(map(len, self.prompts)))
         replies = complete(model, self.prompts, Decoding(corpus.stop_ids, length))
         return [decode(corpus.tokenizer, reply).strip() + "..." * (len(reply) == length) for reply in replies]
 

@@ -35,11 +35,8 @@ def start_from_scratch(architecture: str, recipe: Recipe) -> StoredModel:
             rows = len(tokenizer)
     elif recipe.mock_data or not recipe.train_data:
         tokenizer = byte_tokenizer()
-    elif len(tokenizer := learn_tokenizer(recipe, rows)) < rows:
-        logger.warning(
-            f"train_data gives a BPE of only {len(tokenizer):,} tokens, so the model has rows to spare. "
-            f"--vocab_size {len(tokenizer)} drops them."
-        )
+    else:
+        tokenizer = learn_tokenizer(recipe, rows)
     if rows < len(tokenizer):
         raise InputError(
             f"vocab_size is {rows:,}, and the tokenizer has {len(tokenizer):,} tokens. "

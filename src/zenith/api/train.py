@@ -2,14 +2,17 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
+from zenith.api.admission import admit, check_runnable, forecast_here
 from zenith.api.attempt import Attempt, assemble_loop, explain
 from zenith.api.outputs import announce_obstacles
 from zenith.api.preparation import Preparation, notice_idle_settings, prepare
 from zenith.api.trainee import Trainee, load_trainee
 from zenith.kernels.allocator import keeping_freed_memory
 from zenith.kernels.devices import choose_kernels
+from zenith.planning.work import flops_per_token
 from zenith.runs.folder import RunFolder
 from zenith.runs.logs import EventLog
 from zenith.runs.record import RunRecord
@@ -17,6 +20,7 @@ from zenith.runs.summary import Summary
 from zenith.spec.defaults import check
 from zenith.spec.errors import InputError
 from zenith.spec.recipe import Recipe
+from zenith.spec.variables import environment
 from zenith.training.stopping import StopSignal
 
 logger = logging.getLogger(__name__)
@@ -30,11 +34,10 @@ def train(recipe: Recipe, *, overwrite: bool = False) -> Summary:
     The same call again resumes an unfinished run and reports a finished one. `overwrite` moves the run in
     that folder aside and starts anew. Raises InputError for wrong input, and RunError if the run fails.
     """
-    if not recipe.train_data and not recipe.mock_data:
-        raise InputError("There is nothing to train on. Pass --train_data FILE.")
+    check_runnable(recipe)
     check(recipe)
     run = RunFolder(Path(recipe.output_dir).expanduser())
-    with run.claim():
+    with environment(recipe.env or {}), run.claim():
         try:
             return _train_in(run, recipe, overwrite)
         except Exception as error:
@@ -50,14 +53,19 @@ def _train_in(run: RunFolder, recipe: Recipe, overwrite: bool) -> Summary:
     _check_spares_its_inputs(run, prepared)
     notice_idle_settings(recipe, prepared)
     announce_obstacles(prepared.base)
-    record = RunRecord(recipe.asked(), prepared.recipe, prepared.fingerprints())
-    changes = earlier.changes_to(record, run) if earlier else {}
+    forecast = forecast_here(prepared, kernels)
+    prepared = replace(
+        prepared, recipe=prepared.recipe.but(gradient_checkpointing=forecast.fit.checkpointing)
+    )
+    changes = earlier.changes_to(_record(recipe, prepared), run) if earlier else {}
     if earlier and (finished := _finished(run, changes)):
         logger.info("The run in %s has finished already. A higher --epochs trains it longer.", run.path)
         return finished
 
-    trainee = load_trainee(prepared, kernels)
-    attempt = Attempt(prepared, trainee, assemble_loop(prepared.recipe, trainee.model, run), run)
+    admit(forecast, recipe)
+    record, trainee = _record(recipe, prepared), load_trainee(prepared, kernels)
+    loop = assemble_loop(prepared.recipe, trainee.model, forecast.fit.limit, run)
+    attempt = Attempt(prepared, trainee, loop, run, flops_per_token(forecast.job))
     _announce(prepared, trainee)
     stop = StopSignal()
     with stop.listening(), keeping_freed_memory():
@@ -70,6 +78,10 @@ def _train_in(run: RunFolder, recipe: Recipe, overwrite: bool) -> Summary:
         summary = attempt.make(stop)
         prepared.corpus.write_dropped(run.path)  # a streamed corpus knows more by now
         return summary
+
+
+def _record(asked: Recipe, prepared: Preparation) -> RunRecord:
+    return RunRecord(asked.asked(), prepared.recipe, prepared.fingerprints())
 
 
 def _earlier_run(run: RunFolder) -> RunRecord | None:

@@ -12,7 +12,8 @@ from zenith.spec.errors import ExitCode, InputError, RunError
 
 # Each is imported only when it runs, so that `zenith --help` answers at once.
 COMMANDS = {
-    "train": "Fine-tune a model, in full or with LoRA, and measure whether it got better.",
+    "train": "Pretrain or fine-tune a model, and measure whether it got better.",
+    "plan": "Show a run's steps, memory and time, and whether it fits, without loading weights.",
     "data": "Show what a run would train on, and what it drops and why.",
     "chat": "Talk to a model.",
     "eval": "Measure a model's perplexity, or its parity with another.",

@@ -13,6 +13,8 @@ from zenith.cli.recipe_flags import Flags, RecipePath, recipe_from
 from zenith.cli.terminal import end_progress
 from zenith.runs.summary import ENOUGH_KEPT, Export, Summary
 from zenith.spec.errors import ExitCode
+from zenith.spec.variables import environment
+from zenith.spec.wording import duration_text, size_text
 
 _VERDICTS = {
     "better": "better",
@@ -31,7 +33,8 @@ def command(
     json: Annotated[bool, Parameter(help="Print summary.json in place of the report.")] = False,
 ) -> int:
     asked = recipe_from(recipe, settings)
-    from zenith.api.train import train  # after the settings are checked, since torch takes seconds to load
+    with environment(asked.env or {}):  # torch reads some variables as it loads, which takes seconds
+        from zenith.api.train import train
 
     summary = train(asked, overwrite=overwrite)
     end_progress()
@@ -42,6 +45,7 @@ def command(
 def _report(summary: Summary, run: Path) -> Iterator[str]:
     folder = shlex.quote(str(run))
     if summary.verdict is None:
+        yield from _speed(summary)
         yield f"Stopped after step {summary.steps}: {summary.cause}."
         yield f"The same command goes on from there, and so does: zenith train {folder}"
         return
@@ -88,10 +92,8 @@ def _gguf_choice(gguf: Export) -> Iterator[str]:
 
 def _figures(summary: Summary) -> Iterator[str]:
     skipped = f" ({summary.skipped_steps} skipped)" if summary.skipped_steps else ""
-    yield (
-        f"{summary.steps} steps{skipped}, {summary.tokens:,} tokens "
-        f"at {summary.tokens_per_second:,.0f} tokens/s, peak memory {summary.peak_memory_bytes / 1e9:.1f} GB."
-    )
+    yield f"{summary.steps} steps{skipped}, {summary.tokens:,} tokens."
+    yield from _speed(summary)
     if summary.cause and summary.exit_code == ExitCode.DONE:
         yield f"The run {summary.cause}."
     if summary.verdict != "unmeasured":
@@ -99,6 +101,15 @@ def _figures(summary: Summary) -> Iterator[str]:
         yield f"Held-out loss: {before} before, {after} after (step {summary.result_step})."
     if summary.test_loss is not None:
         yield f"Test loss: {_loss(summary.test_loss)}."
+
+
+def _speed(summary: Summary) -> Iterator[str]:
+    if summary.median_step_seconds is not None:
+        yield (
+            f"Median step {duration_text(summary.median_step_seconds)}, "
+            f"{summary.tokens_per_second:,.0f} tokens/s per device, {summary.model_tflops:g} model TFLOP/s, "
+            f"peak memory {size_text(summary.peak_memory_bytes)}."
+        )
 
 
 def _loss(value: float | None) -> str:

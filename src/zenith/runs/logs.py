@@ -3,9 +3,11 @@
 import json
 import math
 import os
+import statistics
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,12 @@ class MetricsLog:
         """Called before a checkpoint, so that no checkpoint is ahead of the log after a power cut."""
         with self.path.open("ab") as file:
             os.fsync(file.fileno())
+
+    def median_step_seconds(self) -> float | None:
+        rows = ((row["tokens"], row["tokens_per_second"]) for _, row in _whole_lines(self.path))
+        steps = pairwise([(0, 0), *rows])
+        seconds = [(tokens - before) / speed for (before, _), (tokens, speed) in steps if speed]
+        return round(statistics.median(seconds), 4) if seconds else None
 
     def cut_back(self, step: int) -> None:
         """Forgets the steps after `step`, which are about to be taken again."""

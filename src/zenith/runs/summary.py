@@ -48,7 +48,9 @@ class Summary(Document):
     steps: int
     skipped_steps: int
     tokens: int
-    tokens_per_second: float | None
+    tokens_per_second: float | None  # a device
+    median_step_seconds: float | None = None
+    model_tflops: float | None = None  # TFLOP/s a device, without recomputation
     peak_memory_bytes: int
     eval_loss_before: float | None = None
     eval_loss_after: float | None = None

@@ -29,6 +29,11 @@ class ResolvedRecipe(Recipe):
     warmup_steps: int
     eval_every: int
 
+    def measured_samples(self, held_out: int) -> int:
+        """How many of the held-out samples an evaluation takes."""
+        batch = self.batch_size or self.global_batch_size
+        return min(held_out, self.eval_batches * batch) if self.eval_batches else held_out
+
 
 @dataclass(frozen=True)
 class Facts:

@@ -1,0 +1,154 @@
+"""Times the real training code on a miniature of the model, for a second or two.
+
+The miniature has the model's width, and the same share of its layers as of its vocabulary. So it spends its
+time as the model does, and the time scales with the arithmetic.
+"""
+
+import json
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from zenith.api.forecast import inventory_of
+from zenith.api.preparation import Preparation, prepare
+from zenith.api.trainee import load_trainee
+from zenith.formats.stored import LazyWeights
+from zenith.inference.generation import Decoding, complete
+from zenith.inference.heldout import measure
+from zenith.kernels.allocator import keeping_freed_memory
+from zenith.kernels.plain import Kernels
+from zenith.model.batch import PassLimit
+from zenith.model.language_model import LanguageModel
+from zenith.planning.extent import Load
+from zenith.planning.fitting import Fit
+from zenith.planning.job import Job
+from zenith.planning.work import Pace, Work
+from zenith.spec.recipe import Recipe
+from zenith.spec.sample import NO_TARGET, Sample
+from zenith.training.optimizer import Optimizer
+from zenith.training.step import Packing, accumulate_gradients
+
+_ROUNDS = 3  # after one to warm up
+_REPLY_TOKENS = 6
+_SMALLEST_VOCABULARY = 512
+_LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+_CARRIED_OVER = {"optimizer", "lora_dropout", "grad_clip", "weight_decay"}
+
+
+@dataclass(frozen=True)
+class _Budget:
+    flops: float  # in a pass
+    parameters: float
+    length: int
+
+
+_CPU, _ACCELERATOR = _Budget(1.2e11, 60e6, 2048), _Budget(1e13, 300e6, 16_384)
+
+
+def rehearse(job: Job, fit: Fit, config: Mapping[str, Any], kernels: Kernels) -> Pace:
+    budget = _CPU if job.machine.is_cpu else _ACCELERATOR
+    mean = job.data.train.like(1)
+    length = max(2, min(round(mean.tokens), budget.length))
+    count = max(1, round(job.rank_samples / job.passes(fit.limit)))
+    flops = Work.of(job.model, Load.of_text(count * length, length), job.recipe.adapts).training(
+        fit.checkpointing
+    )
+    share = min(1, budget.flops / flops, budget.parameters / job.model.parameters)
+    prepared = _prepare(job, _miniature(config, job, share), length, fit.checkpointing)
+    miniature = inventory_of(prepared.recipe, prepared.base)
+    samples = [_with_targets(x, mean.targets / mean.tokens) for x in next(prepared.corpus.steps(count))]
+    work, larger = (
+        Work.of(miniature, Load.of(samples), job.recipe.adapts),
+        job.model.active / miniature.active,
+    )
+    trainable = miniature.adapter if job.recipe.adapts else miniature.parameters
+
+    model, loading = _load(prepared, job, kernels)
+    optimizer = Optimizer(model.trainable(), prepared.recipe)
+    packing = Packing(PassLimit(count * length, model.samples_per_pass), kernels.device, seed=0)
+
+    def one_pass() -> None:
+        accumulate_gradients(model, packing.passes(1, samples), count * length)
+
+    def update() -> None:
+        optimizer.clip_gradients()
+        optimizer.step(1e-5)
+        optimizer.zero_grad()
+
+    with keeping_freed_memory():
+        rounds = [
+            [_seconds(part, kernels) for part in (one_pass, one_pass, update)] for _ in range(1 + _ROUNDS)
+        ]
+        forward = min(_seconds(lambda: measure(model, samples, packing.limit), kernels) for _ in range(2))
+        prompts, decoding = [samples[0].input_ids[:1].tolist()] * 3, Decoding((), _REPLY_TOKENS)
+        replying = min(_seconds(lambda: complete(model, prompts, decoding), kernels) for _ in range(2))
+    first, later, updating = map(statistics.median, zip(*rounds[1:], strict=True))
+    # A step's first pass also casts the new weights. The later ones add to gradients that are there already.
+    return Pace(
+        per_step=max(0, updating + first - later) * job.trainable / trainable,
+        per_training_flop=later / work.training(fit.checkpointing),
+        per_forward_flop=forward / work.forward,
+        per_reply_token=replying / _REPLY_TOKENS * larger,
+        loading=loading * larger,
+    )
+
+
+def _miniature(config: Mapping[str, Any], job: Job, share: float) -> dict[str, Any]:
+    """Where one layer is too much, it is cut as tensor parallel would cut it."""
+    model, shape = job.model, job.model.shape
+    layers = max(1, round(share * model.layers))
+    keys = {
+        key: value[:layers] if isinstance(value, list) and key.endswith(("types", "layers")) else value
+        for key, value in (config.get("text_config") or config).items()
+    }
+    keys |= {key: layers for key in _LAYER_COUNTS if key in keys}
+    cut = 1
+    if shape:
+        cut = math.gcd(shape.kv_heads, 2 ** round(math.log2(max(1, 1 / (share * model.layers)))))
+        keys["num_attention_heads"], keys["num_key_value_heads"] = shape.heads // cut, shape.kv_heads // cut
+        keys["intermediate_size"], keys["head_dim"] = shape.intermediate_size // cut, shape.head_dim
+    rows = model.vocabulary * layers / model.layers / cut
+    return keys | {"vocab_size": max(_SMALLEST_VOCABULARY, 64 * round(rows / 64))}
+
+
+def _prepare(job: Job, config: Mapping[str, Any], length: int, checkpointing: bool) -> Preparation:
+    settings = job.recipe.model_dump(include=_CARRIED_OVER)
+    if job.recipe.adapts:
+        settings |= {"lora_r": job.model.adapter_rank, "lora_target_modules": sorted(job.model.adapted)}
+        settings |= {"use_lora": True, "use_qlora": job.recipe.use_qlora or job.model.in_blocks > 0}
+    with TemporaryDirectory() as folder:
+        (path := Path(folder) / "config.json").write_text(json.dumps(config))
+        settings |= {"architecture": path, "mock_data": True, "max_seq_length": length}
+        return prepare(Recipe(**settings, gradient_checkpointing=checkpointing))
+
+
+def _load(prepared: Preparation, job: Job, kernels: Kernels) -> tuple[LanguageModel, float]:
+    """With the seconds that count: the real model need not draw or round its weights as this one does."""
+    started = time.perf_counter()
+    weights = dict(prepared.base.weights)
+    if not job.recipe.architecture and (job.model.in_blocks or not job.recipe.use_qlora):
+        started = time.perf_counter()
+    base = replace(
+        prepared.base, weights=LazyWeights(lambda: prepared.base.weights.shapes, weights.__getitem__)
+    )
+    return load_trainee(replace(prepared, base=base), kernels).model, time.perf_counter() - started
+
+
+def _with_targets(sample: Sample, share: float) -> Sample:
+    labels = sample.labels.copy()
+    labels[: len(labels) - max(1, round(share * len(labels)))] = NO_TARGET
+    return Sample(sample.input_ids, labels)
+
+
+def _seconds(action: Callable[[], object], kernels: Kernels) -> float:
+    started = time.perf_counter()
+    action()
+    torch.get_device_module(kernels.device).synchronize()
+    return time.perf_counter() - started

@@ -1,0 +1,91 @@
+"""`zenith plan`."""
+
+import textwrap
+from collections.abc import Iterator
+from dataclasses import asdict
+from json import dumps
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+
+from zenith.cli.recipe_flags import Flags, RecipePath, recipe_from
+from zenith.spec.hardware import HARDWARE
+from zenith.spec.variables import environment
+from zenith.spec.wording import duration_text, size_text, train_command
+
+if TYPE_CHECKING:
+    from zenith.api.plan import Plan
+
+_HARDWARE_HELP = f"Plan for another machine: {', '.join(HARDWARE)}, or a device's memory such as 24GB."
+
+
+def command(
+    recipe: RecipePath = None,
+    /,
+    *,
+    settings: Flags = None,
+    hardware: Annotated[str | None, Parameter(help=_HARDWARE_HELP)] = None,
+    devices: Annotated[int | None, Parameter(help="Plan for so many devices.")] = None,
+    corpus_tokens: Annotated[int | None, Parameter(help="The size of a corpus that is elsewhere.")] = None,
+    json: Annotated[bool, Parameter(help="Print the plan as one JSON object.")] = False,
+) -> None:
+    asked = recipe_from(recipe, settings)
+    with environment(asked.env if asked.env and hardware is None else {}):  # torch reads some as it loads
+        from zenith.api.plan import plan
+
+    result = plan(asked, hardware=hardware, devices=devices, corpus_tokens=corpus_tokens)
+    flags = settings.asked() if settings else {}
+    best = train_command(recipe, flags, result.remedies[0].settings) if result.remedies else None
+    if json:
+        print(dumps(asdict(result) | {"command": best}))
+    else:
+        print("\n".join([*_rows(result), "", *_conclusion(result, best)]))
+
+
+def _rows(plan: "Plan") -> Iterator[str]:
+    estimate = " (estimate)" * plan.estimated
+    several = f"{plan.devices} x {plan.hardware}, {plan.layout}"
+    each = " on each" * (plan.devices > 1)
+    rows = {
+        "Model": plan.model,
+        "Parameters": f"{plan.parameters:,} in all, {plan.trainable_parameters:,} trainable, "
+        f"{plan.active_parameters:,} active",
+        "Step": f"{plan.tokens_per_step:,} tokens in {plan.global_batch_size:,} samples",
+        "Steps": _steps(plan),
+        "Machine": several if plan.devices > 1 else plan.hardware,
+        "Passes": f"{plan.gradient_accumulation_steps:,} a step, with a micro-batch of {plan.batch_size:,}; "
+        f"gradient checkpointing {'on' if plan.gradient_checkpointing else 'off'}",
+        "Memory": f"{size_text(plan.memory_bytes)} of {size_text(plan.device_memory_bytes)}{each}{estimate}",
+        **{f"  {part}": f"{size_text(size):>9}" for part, size in plan.memory.items() if size},
+        "Mapped": plan.mapped_bytes and f"{size_text(plan.mapped_bytes)} more, which stay in the base's file",
+        "Disk": f"up to {size_text(plan.checkpoint_bytes)} of checkpoints, "
+        f"and {size_text(plan.output_bytes)} for the result",
+        "Time": plan.step_seconds and _time(plan.step_seconds, plan.seconds) + estimate,
+    }
+    return (f"{label:14}{text}" for label, text in rows.items() if text)
+
+
+def _steps(plan: "Plan") -> str:
+    if plan.steps is None:
+        return "unknown without data, --corpus_tokens or --max_steps"
+    if plan.corpus_share is None:
+        return f"{plan.steps:,}"
+    return (
+        f"{plan.steps:,}, which cover {plan.corpus_share:.2%} of the corpus's {plan.corpus_tokens:,} tokens"
+    )
+
+
+def _time(step: float, whole: float | None) -> str:
+    return f"{duration_text(step)} a step" + (f", {duration_text(whole)} in all" if whole else "")
+
+
+def _conclusion(plan: "Plan", best: str | None) -> Iterator[str]:
+    if plan.fits:
+        yield "It fits."
+    else:
+        yield textwrap.fill(f"It does not fit: {plan.obstacle}.", 110)
+        yield "It would with any of these, best first:" if best else "No setting makes it fit."
+        yield from (f"  {remedy.describe(plan.devices)}" for remedy in plan.remedies)
+        yield from ("The first, as a command:", f"  {best}") if best else ()
+    if (plan.remedies[0].devices if plan.remedies else plan.devices) > 1:
+        yield "This Zenith plans for several devices, but trains on one."

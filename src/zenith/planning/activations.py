@@ -1,0 +1,70 @@
+"""What one layer keeps of each token for the backward pass. It follows model/block.py line by line.
+
+Sizes: C the stream, Q all query heads, K all key heads, I the MLP. Under tensor parallel a device has its
+share of Q, K and I, and all of C.
+"""
+
+from zenith.planning.job import Job
+from zenith.spec.shape import ModelShape
+
+_F32 = 4
+_QKV, _GATE_UP = {"q_proj", "k_proj", "v_proj"}, {"gate_proj", "up_proj"}
+# transformers' modules keep about this many values for each channel into or out of a linear layer.
+_FOREIGN_VALUES = 2.0
+
+
+def kept_by_layer(job: Job) -> float:
+    """In bytes."""
+    model, shape = job.model, job.model.shape
+    if shape is None:
+        channels = model.linear_channels + 3 * (model.multiplied - model.linear) / model.width
+        return _FOREIGN_VALUES * job.value_bytes * channels / model.layers
+    return _norms(job, shape) + _attention(job, shape) + _mlp(job, shape)
+
+
+def between_layers(job: Job) -> float:
+    """The stream and its pending update, which is all that a recomputed layer keeps."""
+    return (_F32 + job.value_bytes * (job.model.shape is not None)) * job.model.width
+
+
+def in_flight(job: Job) -> float:
+    """The gradients that are alive at the widest point of a layer's backward pass."""
+    shape = job.model.shape
+    inner = shape.intermediate_size if shape else 4 * job.model.width
+    return job.value_bytes * 3 * inner / job.layout.tensor + 2 * between_layers(job)
+
+
+def _norms(job: Job, shape: ModelShape) -> float:
+    of_heads = (shape.heads + shape.kv_heads) * shape.head_dim / job.layout.tensor * shape.family.qk_norm
+    of_updates = 2 * shape.hidden_size * shape.family.sandwich_norm
+    if job.machine.native:
+        return _F32 * 2 * shape.hidden_size + job.value_bytes * (of_heads + of_updates)
+    # PyTorch's works in f32. On a CPU it is several operations, and keeps the normed values for its weight.
+    copies = 2 if job.machine.is_cpu and not job.recipe.adapts else 1
+    return copies * _F32 * (2 * shape.hidden_size + of_heads + of_updates)
+
+
+def _attention(job: Job, shape: ModelShape) -> float:
+    q, k = (heads * shape.head_dim / job.layout.tensor for heads in (shape.heads, shape.kv_heads))
+    # V is a view that holds all of the fused projection, unless it is repeated for each query head.
+    inputs = (q + k) + (q + 2 * k) if job.machine.is_cpu else 3 * q
+    # Our kernel's output is o_proj's very input. PyTorch's is joined from the samples' first.
+    output = q + _projection(job, {"o_proj"}, q, is_kept=job.machine.native)
+    return job.value_bytes * (_projection(job, _QKV, shape.hidden_size) + inputs + output)
+
+
+def _mlp(job: Job, shape: ModelShape) -> float:
+    inner = shape.intermediate_size / job.layout.tensor
+    gating = (2 if job.machine.native else 3) * inner
+    projections = _projection(job, _GATE_UP, shape.hidden_size) + _projection(job, {"down_proj"}, inner)
+    return job.value_bytes * (gating + projections)
+
+
+def _projection(job: Job, layers: set[str], inputs: float, is_kept: bool = False) -> float:
+    """In values. A frozen one with no adapter needs nothing of its input."""
+    own_input = 0 if is_kept else inputs
+    if not job.recipe.adapts:
+        return own_input
+    if adapted := len(layers & job.model.adapted):
+        return own_input + adapted * job.model.adapter_rank + inputs * (job.recipe.lora_dropout > 0)
+    return 0

@@ -1,0 +1,112 @@
+"""How much data there is, and how much of it a run's steps get through."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from zenith.corpus.loading import Corpus
+from zenith.corpus.order import held_out_count
+from zenith.corpus.samples import Samples
+from zenith.spec.sample import Sample
+
+
+@dataclass(frozen=True)
+class Load:
+    """Some samples, as far as the work on them goes."""
+
+    samples: float
+    tokens: float
+    targets: float
+    squares: float  # of their lengths, by which attention grows
+
+    @classmethod
+    def of(cls, samples: Sequence[Sample]) -> "Load":
+        if isinstance(samples, Samples):
+            lengths, targets = samples.entries["length"].astype(float), samples.target_count
+        else:
+            lengths, targets = (
+                np.array([len(x) for x in samples], float),
+                sum(x.target_count for x in samples),
+            )
+        return cls(len(lengths), float(lengths.sum()), targets, float(lengths @ lengths))
+
+    @classmethod
+    def of_text(cls, tokens: int, length: int) -> "Load":
+        windows = tokens // length + (tokens % length > 1)  # a lone token has no target
+        return cls(windows, tokens, tokens - windows, tokens * min(length, tokens))
+
+    def like(self, samples: float) -> "Load":
+        """So many samples of the same average size."""
+        share = samples / (self.samples or 1)
+        return Load(samples, self.tokens * share, self.targets * share, self.squares * share)
+
+
+@dataclass(frozen=True)
+class Extent:
+    train: Load  # an epoch; or a specimen, where the data's end is not known
+    is_whole: bool
+    held_out: Load
+    split_off: bool  # the held-out samples came out of train_data
+    test: Load
+    typical: int  # tokens in the median sample
+    longest: int
+
+    @classmethod
+    def of(cls, corpus: Corpus) -> "Extent":
+        held_out, test = Load.of(corpus.held_out), Load.of(corpus.test)
+        if isinstance(train := corpus.train, Samples) and corpus.size:
+            median = int(np.median(train.entries["length"]))
+            return cls(
+                Load.of(train),
+                True,
+                held_out,
+                "eval_data" not in corpus.prepared,
+                test,
+                median,
+                corpus.longest,
+            )
+        specimen = next(corpus.steps(64))
+        median = int(np.median([len(sample) for sample in specimen]))
+        return cls(Load.of(specimen), False, held_out, False, test, median, corpus.longest)
+
+    @classmethod
+    def of_text(cls, tokens: int | None, length: int, eval_fraction: float | None) -> "Extent":
+        """Of a corpus that is elsewhere, in full windows. Its size may be unknown."""
+        nothing = Load(0, 0, 0, 0)
+        if tokens is None:
+            return cls(Load.of_text(length, length), False, nothing, False, nothing, length, length)
+        held_out = held_out_count(int(Load.of_text(tokens, length).samples), eval_fraction) * length
+        train, longest = Load.of_text(tokens - held_out, length), min(length, tokens)
+        return cls(train, True, Load.of_text(held_out, length), True, nothing, longest, longest)
+
+    @property
+    def samples(self) -> int | None:
+        return int(self.train.samples) if self.is_whole else None
+
+    @property
+    def corpus_tokens(self) -> int | None:
+        """Of train_data, before any is held out."""
+        return round(self.train.tokens + self.held_out.tokens * self.split_off) if self.is_whole else None
+
+    def step_tokens(self, size: int) -> int:
+        """On average; exactly, where the samples are windows of text."""
+        size = min(size, self.samples or size)
+        are_windows = (
+            self.train.tokens > self.typical * (self.train.samples - 1) and self.typical == self.longest
+        )
+        return size * self.typical if are_windows else round(self.train.like(size).tokens)
+
+    def trained(self, steps: int, size: int) -> Load:
+        """An epoch's last step takes what is left of it."""
+        if not self.is_whole:
+            return self.train.like(steps * size)
+        epochs, rest = divmod(steps, math.ceil(self.train.samples / size))
+        return self.train.like(epochs * self.train.samples + rest * size)
+
+    def repeated_for_the_split(self, steps: int, size: int) -> int:
+        """The samples that come twice in steps which one pass over the unsplit data would have filled."""
+        if not self.split_off or steps > math.ceil((self.train.samples + self.held_out.samples) / size):
+            return 0
+        return max(0, round(self.trained(steps, size).samples - self.train.samples))

@@ -1,0 +1,46 @@
+"""Chooses the micro-batch and gradient checkpointing, where they are left open, so that a run fits."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from zenith.model.batch import PassLimit
+from zenith.planning.job import Job
+from zenith.planning.memory import Memory, memory_of
+
+_HEADROOM = 0.9  # of the free memory, so that an estimate a little too low does no harm
+_SMALLEST_PASS = 256  # tokens; a smaller one loses more time than recomputing does
+
+
+@dataclass(frozen=True)
+class Fit:
+    limit: PassLimit  # for evaluation too, which keeps no activations and so needs less
+    checkpointing: bool
+    memory: Memory
+    fits: bool
+
+
+def fit(job: Job) -> Fit:
+    """The fastest way that leaves headroom, or else the leanest. A step has the same samples in each."""
+    limits, asked = list(_limits(job)), job.recipe.gradient_checkpointing
+    ways = [(limit, choice) for choice in ((False, True) if asked is None else (asked,)) for limit in limits]
+    chosen, memory = ways[-1], memory_of(job, *ways[-1])
+    for way in ways if memory.total <= job.machine.memory else ():
+        needed = memory_of(job, *way)
+        if needed.total <= max(_HEADROOM * job.machine.free, memory.total):
+            chosen, memory = way, needed
+            break
+    has_devices = job.layout.group <= job.machine.devices
+    return Fit(*chosen, memory, has_devices and memory.total <= job.machine.memory)
+
+
+def _limits(job: Job) -> Iterator[PassLimit]:
+    """The largest first."""
+    samples = job.recipe.batch_size if job.model.shape else 1
+    if samples and not job.machine.is_cpu:  # there a larger pass is faster, and its size the user's call
+        yield PassLimit(samples * job.recipe.max_seq_length, samples)
+        return
+    tokens = job.machine.pass_tokens
+    yield PassLimit(tokens, samples)
+    while tokens > max(job.longest, _SMALLEST_PASS):
+        tokens //= 2
+        yield PassLimit(tokens, samples)

@@ -1,0 +1,108 @@
+"""What a model is made of, counted on a copy that has shapes and no values."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from zenith.formats import foreign
+from zenith.formats.stored import StoredModel
+from zenith.kernels.plain import Kernels
+from zenith.kernels.quantized import QuantizedTensor
+from zenith.model.adapter import select_layers
+from zenith.model.decoder import Decoder
+from zenith.model.language_model import LanguageModel
+from zenith.model.vocabulary import is_hidden_matrix
+from zenith.spec.shape import ModelShape, shape_of
+
+_CHANGES_LOGITS = ("logits_scaling", "logit_scale", "final_logit_softcapping")
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """Counts are of parameters, unless they say otherwise."""
+
+    shape: ModelShape | None  # None for a family that transformers computes
+    layers: int
+    width: int
+    heads: int
+    vocabulary: int
+    tied: bool
+    parameters: int
+    active: int  # that one token meets: all, but for the experts that it is not sent to
+    multiplied: int  # those of them in the layers' matmuls
+    linear: int  # in layers that can take an adapter, or be quantised
+    linear_channels: int  # the sum of their inputs and outputs
+    hidden_matrices: int  # those that Muon takes
+    largest: int  # in one matrix
+    whole_logits: bool  # the family changes its logits, so the head cannot go in chunks
+    adapter: int  # that LoRA trains, or would
+    adapter_rank: int
+    adapted: frozenset[str]  # the kinds of layer that it is on, such as q_proj
+    in_blocks: int  # that the base's file holds quantised
+    block_bytes: int
+
+    @property
+    def table(self) -> int:
+        """The embedding, or the head."""
+        return self.vocabulary * self.width
+
+
+def take_inventory(base: StoredModel, rank: int, targets: Sequence[str] | None, new_tokens: int) -> Inventory:
+    """With the base's own adapter if it has one, else with one of this rank on these layers.
+
+    An adapter also trains the rows of `new_tokens` tokens.
+    """
+    config = base.config.get("text_config") or base.config
+    model = _hollow_model(base.config)
+    shapes = {name: weight.shape for name, weight in model.named_weights().items()}
+    sizes = {name: math.prod(shape) for name, shape in shapes.items()}
+    linears = {name: shapes[f"{name}.weight"] for name in model.linear_names() if f"{name}.weight" in shapes}
+    tables = model.token_tables()
+    vocabulary, width = shapes[f"{next(iter(tables))}.weight"]
+    adapted = list(base.adapter.factors) if base.adapter else select_layers(list(linears), targets)
+    rank = base.adapter.rank if base.adapter else rank
+    trained_rows = (new_tokens + len(base.adapter.token_ids if base.adapter else ())) * len(tables) * width
+    experts = [shape for name, shape in shapes.items() if len(shape) == 3 and "experts" in name]
+    chosen = _first(config, "num_experts_per_tok", "moe_router_topk", "moe_topk") or 1
+    expert_share = sum(math.prod(shape[1:]) * min(chosen, shape[0]) for shape in experts)
+    hidden_matrices = sum(sizes[name] for name, shape in shapes.items() if is_hidden_matrix(name, shape))
+    in_file = base.weights.values() if base.quantized == "in_file" else ()
+    blocks = [weight for weight in in_file if isinstance(weight, QuantizedTensor)]
+    return Inventory(
+        shape=shape_of(base.config),
+        layers=_first(config, "num_hidden_layers", "n_layer", "n_layers", "num_layers") or 1,
+        width=width,
+        heads=_first(config, "num_attention_heads", "n_head", "n_heads", "num_heads") or 1,
+        vocabulary=vocabulary,
+        tied=len(tables) == 1,
+        parameters=sum(sizes.values()),
+        active=sum(sizes.values()) - sum(map(math.prod, experts)) + expert_share,
+        multiplied=hidden_matrices + expert_share,
+        linear=sum(map(math.prod, linears.values())),
+        linear_channels=sum(map(sum, linears.values())),
+        hidden_matrices=hidden_matrices,
+        largest=max(map(math.prod, linears.values()), default=0),
+        whole_logits=any(config.get(key) not in (None, 1) for key in _CHANGES_LOGITS),
+        adapter=rank * sum(sum(linears.get(name, ())) for name in adapted) + trained_rows,
+        adapter_rank=rank,
+        adapted=frozenset(name.rpartition(".")[2] for name in adapted),
+        in_blocks=sum(math.prod(weight.shape) for weight in blocks),
+        block_bytes=sum(weight.nbytes for weight in blocks),
+    )
+
+
+def _hollow_model(config: Mapping[str, Any]) -> LanguageModel:
+    kernels = Kernels(torch.device("cpu"), torch.float32)
+    if shape := shape_of(config):
+        return Decoder(kernels, shape)
+    from zenith.model.foreign import ForeignModel  # imports transformers' modelling code, which is slow
+
+    with torch.device("meta"):
+        return ForeignModel(kernels, foreign.new_module(config))
+
+
+def _first(config: Mapping[str, Any], *keys: str) -> int | None:
+    return next((config[key] for key in keys if isinstance(config.get(key), int)), None)

@@ -1,0 +1,63 @@
+"""A run as the arithmetic sees it: its settings, its model, its data and its machine."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from zenith.model.batch import PassLimit
+from zenith.planning.extent import Extent
+from zenith.planning.inventory import Inventory
+from zenith.planning.layout import Layout
+from zenith.planning.machine import Machine
+from zenith.spec.defaults import ResolvedRecipe
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: ResolvedRecipe
+    model: Inventory
+    data: Extent
+    machine: Machine
+
+    def but(self, settings: Mapping[str, Any], devices: int) -> "Job":
+        recipe = self.recipe.model_copy(update=settings)
+        return replace(self, recipe=recipe, machine=replace(self.machine, devices=devices))
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout.of(self.recipe, self.machine.devices)
+
+    @property
+    def value_bytes(self) -> int:
+        """Of a value in a matmul."""
+        asked = self.recipe.mixed_precision
+        return 2 if asked == "bf16" or (asked == "auto" and self.machine.has_bf16) else 4
+
+    @property
+    def trainable(self) -> int:
+        return self.model.adapter if self.recipe.adapts else self.model.parameters
+
+    @property
+    def longest(self) -> int:
+        return min(self.data.longest, self.recipe.max_seq_length)
+
+    @property
+    def rank_samples(self) -> int:
+        """A data-parallel rank's share of a step."""
+        size = self.recipe.global_batch_size
+        return math.ceil(min(size, self.data.samples or size) / self.layout.ranks)
+
+    def samples_in(self, limit: PassLimit) -> int:
+        """A typical pass."""
+        typical = min(self.data.typical, self.longest)
+        return min(max(1, limit.tokens // typical), limit.samples or self.rank_samples, self.rank_samples)
+
+    def tokens_in(self, limit: PassLimit) -> int:
+        """The largest pass."""
+        return max(self.longest, min(limit.tokens, self.samples_in(limit) * self.longest))
+
+    def passes(self, limit: PassLimit) -> int:
+        """In a typical step, on each rank."""
+        return math.ceil(self.rank_samples / self.samples_in(limit))

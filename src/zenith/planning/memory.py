@@ -1,0 +1,137 @@
+"""The most memory that a run holds on its fullest device, part by part."""
+
+from dataclasses import astuple, dataclass
+
+import gguf
+
+from zenith.formats import four_bits
+from zenith.formats.tensor_files import SHARD_BYTES
+from zenith.kernels.head import CHUNK
+from zenith.kernels.matrix import BAND
+from zenith.model.batch import PassLimit
+from zenith.planning import activations
+from zenith.planning.job import Job
+
+_F32 = 4
+_WEIGHTS_A_BLOCK, _BYTES_A_BLOCK = gguf.GGML_QUANT_SIZES[four_bits.KIND]
+
+# Measured by benchmarks/plan_accuracy.py, but for the accelerator's, which is the usual size of a context.
+_PYTHON_AND_LIBRARIES = 450e6
+_TRANSFORMERS_MODULES = 50e6
+_TOKENIZER_ENTRY = 2000
+_ACCELERATOR_RUNTIME = 1e9
+_HEAP_GAPS = 1.15  # what is freed and taken again in other sizes leaves holes
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes. The parts add up to the peak."""
+
+    weights: int  # with their copies in the matmuls' precision; without what stays in a mapped file
+    gradients: int
+    optimizer: int
+    activations: int
+    logits: int
+    saving: int  # what writing the result takes beyond the room that the steps leave
+    runtime: int
+
+    @property
+    def total(self) -> int:
+        return sum(astuple(self))
+
+
+def memory_of(job: Job, limit: PassLimit, checkpointing: bool) -> Memory:
+    tokens = job.tokens_in(limit) / job.layout.context
+    gradients = _F32 * _trained_here(job) + _gradient_in_the_making(job)
+    kept, logits = _activations(job, tokens, job.passes(limit), checkpointing), _logits(job, tokens)
+    saving = max(0, _saving(job) - gradients - kept - logits)
+    optimizer = optimizer_bytes(job) * _trained_here(job) / job.trainable
+    return Memory(*map(round, (_weights(job), gradients, optimizer, kept, logits, saving, _runtime(job))))
+
+
+def mapped_bytes(job: Job) -> int:
+    """A CPU reads a GGUF's blocks where they lie. The system can drop those pages, and read them again."""
+    return job.model.block_bytes if job.machine.is_cpu and job.recipe.adapts else 0
+
+
+def optimizer_bytes(job: Job) -> int:
+    """On all devices together. AdamW has two moments a parameter, and Muon one."""
+    matrices = job.trainable if job.recipe.adapts else job.model.hidden_matrices
+    return _F32 * (2 * job.trainable - matrices * (job.recipe.optimizer == "muon"))
+
+
+def _share(job: Job) -> float:
+    """Of the model's own parameters. Each end of a pipeline has a table, even where they are tied."""
+    model, layout = job.model, job.layout
+    tables = model.table * (1 if model.tied else 2)
+    stage = (model.parameters - tables) / layout.pipeline + (model.table if layout.pipeline > 1 else tables)
+    return stage / model.parameters / layout.tensor / layout.shards
+
+
+def _trained_here(job: Job) -> float:
+    if job.recipe.adapts:  # one factor of each layer stays whole under tensor parallel; call it both
+        return job.model.adapter / job.layout.pipeline / job.layout.shards
+    return job.model.parameters * _share(job)
+
+
+def _weights(job: Job) -> float:
+    model, size, layout = job.model, job.value_bytes, job.layout
+    # Sharded, a device gathers the layer it is in and the next, or else a table.
+    gathered = size * max(2 * model.linear / model.layers, model.table) / layout.tensor * (layout.shards > 1)
+    if not job.recipe.adapts:
+        copies = 0 if layout.shards > 1 else _matmul_copies(job)
+        return (_F32 * model.parameters + copies) * _share(job) + gathered
+    quantized, blocks = model.in_blocks, float(model.block_bytes - mapped_bytes(job))
+    if job.recipe.use_qlora and not quantized:
+        quantized, blocks = model.linear, model.linear / _WEIGHTS_A_BLOCK * _BYTES_A_BLOCK
+    expanded = size * min(BAND, max(2 * model.largest, model.table)) * (quantized > 0)
+    base = (blocks + size * (model.parameters - quantized)) * _share(job)
+    return base + gathered + expanded + (_F32 + 2 * size) * _trained_here(job)
+
+
+def _matmul_copies(job: Job) -> int:
+    """Of trained weights: every matrix in bf16, or in f32 those that are fused with others."""
+    model, shape = job.model, job.model.shape
+    if job.value_bytes < _F32:
+        return job.value_bytes * (model.parameters - model.table * (not model.tied))
+    if shape is None:
+        return 0
+    unfused = (shape.heads * shape.head_dim + shape.intermediate_size) * shape.hidden_size * model.layers
+    return _F32 * (model.linear - unfused)
+
+
+def _gradient_in_the_making(job: Job) -> float:
+    """A matrix's gradient is a product, and then f32, before it is added to what the step has gathered."""
+    if job.recipe.adapts:
+        return 0
+    return (job.value_bytes + _F32) * max(2 * job.model.largest, job.model.table) / job.layout.tensor
+
+
+def _activations(job: Job, tokens: float, passes: int, checkpointing: bool) -> float:
+    layer, stages = activations.kept_by_layer(job), job.layout.pipeline
+    layers = job.model.layers / stages * min(stages, passes)  # under 1F1B the first stage waits on them all
+    kept = layers * activations.between_layers(job) + layer if checkpointing else layers * layer
+    return _HEAP_GAPS * tokens * (kept + activations.in_flight(job))
+
+
+def _logits(job: Job, tokens: float) -> float:
+    columns = job.model.vocabulary / job.layout.tensor
+    if job.model.whole_logits:
+        return tokens * columns * (job.value_bytes + 3 * _F32)
+    # A chunk's logits are made while the last one's still stand. PyTorch's softmax has a copy in f32.
+    rows = min(tokens, 2 * CHUNK) * job.value_bytes + min(tokens, CHUNK) * _F32 * (not job.machine.native)
+    return rows * columns
+
+
+def _saving(job: Job) -> float:
+    """An adapter is merged on the host, a shard at a time."""
+    if not job.machine.is_cpu or not job.recipe.adapts:
+        return 0
+    return min(_F32 * job.model.parameters, SHARD_BYTES + _F32 * job.model.table)
+
+
+def _runtime(job: Job) -> float:
+    if not job.machine.is_cpu:
+        return _ACCELERATOR_RUNTIME
+    modules = _TRANSFORMERS_MODULES * (job.model.shape is None)
+    return _PYTHON_AND_LIBRARIES + modules + _TOKENIZER_ENTRY * job.model.vocabulary

@@ -1,0 +1,128 @@
+"""For a run that does not fit: the changes after which it would, those that cost it least first."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any
+
+from zenith.planning.fitting import fit
+from zenith.planning.job import Job
+from zenith.planning.layout import usual_layouts
+from zenith.spec.wording import as_flags, size_text
+
+_MOST_REMEDIES = 4
+_SHORTEST = 128  # tokens
+_MOST_DEVICES = 4096
+
+
+@dataclass(frozen=True)
+class Remedy:
+    settings: Mapping[str, Any]  # to put over the run's
+    devices: int
+    memory_bytes: int
+
+    def describe(self, devices: int) -> str:
+        """To someone who has so many."""
+        more = f"{self.devices} devices" if self.devices != devices else ""
+        changes = " with ".join(filter(None, (more, as_flags(self.settings))))
+        return f"{changes} ({size_text(self.memory_bytes)})"
+
+
+@dataclass(frozen=True)
+class _Change:
+    """Under 1 it costs only time or rounding. From there on it changes what the model can learn."""
+
+    cost: float = 0
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+
+_NONE = _Change()
+
+
+def remedies(job: Job) -> list[Remedy]:
+    """On the devices there are; and last, the run as it is on more of them."""
+    devices = job.machine.devices
+    choices = [*_of_execution(job, devices), _methods(job), _lengths(job)]
+    found: list[tuple[tuple[_Change, ...], Remedy]] = []
+    for changes in _cheapest_first(choices):
+        if not any(_covers(earlier, changes) for earlier, _ in found) and (
+            remedy := _try(job, changes, devices)
+        ):
+            found.append((changes, remedy))
+            if len(found) == _MOST_REMEDIES:
+                break
+    return [remedy for _, remedy in found] + _on_more_devices(job)
+
+
+def _on_more_devices(job: Job) -> list[Remedy]:
+    hardware, devices = job.machine.hardware, job.machine.devices
+    if job.machine.is_cpu or (hardware and hardware.devices == 1):
+        return []
+    while (devices := 2 * devices) <= _MOST_DEVICES:
+        for changes in _cheapest_first(_of_execution(job, devices)):
+            if remedy := _try(job, changes, devices):
+                return [remedy]
+    return []
+
+
+def _cheapest_first(choices: list[list[_Change]]) -> list[tuple[_Change, ...]]:
+    return sorted(product(*choices), key=lambda changes: sum(change.cost for change in changes))
+
+
+def _covers(earlier: tuple[_Change, ...], later: tuple[_Change, ...]) -> bool:
+    """Whether `later` only goes further in the same directions."""
+    layout_aside = zip(earlier[1:], later[1:], strict=True)
+    return bool(later[0].settings or not earlier[0].settings) and all(
+        a.cost <= b.cost for a, b in layout_aside
+    )
+
+
+def _try(job: Job, changes: tuple[_Change, ...], devices: int) -> Remedy | None:
+    settings = {name: value for change in changes for name, value in change.settings.items()}
+    changed = job.but(settings | ({"batch_size": None} if "batch_size" in settings else {}), devices)
+    if not (result := fit(changed)).fits:
+        return None
+    if "batch_size" in settings or changed.layout.ranks != job.layout.ranks:
+        settings["global_batch_size"] = job.recipe.global_batch_size  # and so the learning rate holds
+    return Remedy(settings, devices, result.memory.total)
+
+
+def _of_execution(job: Job, devices: int) -> list[list[_Change]]:
+    recipe = job.recipe
+    smaller_passes = (recipe.batch_size or 0) > 1 and not job.machine.is_cpu
+    options = (
+        (smaller_passes, _Change(0.1, {"batch_size": "auto"})),
+        (recipe.gradient_checkpointing is False, _Change(0.3, {"gradient_checkpointing": True})),
+        (job.value_bytes == 4, _Change(0.5, {"mixed_precision": "bf16"})),
+    )
+    return [list(_layouts(job, devices)), *([_NONE, change] for applies, change in options if applies)]
+
+
+def _layouts(job: Job, devices: int) -> Iterator[_Change]:
+    now = job.layout.settings()
+    if devices % job.layout.group == 0:
+        yield _NONE
+    for order, layout in enumerate(usual_layouts(devices, job.model)):
+        if changed := {name: value for name, value in layout.settings().items() if value != now[name]}:
+            yield _Change(0.2 + order / 1e4, changed)
+
+
+def _methods(job: Job) -> list[_Change]:
+    """A new model has learnt nothing for an adapter to build on."""
+    recipe = job.recipe
+    can_round = not recipe.use_qlora and not job.model.in_blocks
+    if recipe.adapts:
+        return [_NONE, *[_Change(2, {"use_qlora": True})] * can_round]
+    if recipe.architecture:
+        return [_NONE]
+    return [_NONE, _Change(4, {"use_lora": True}), *[_Change(6, {"use_qlora": True})] * can_round]
+
+
+def _lengths(job: Job) -> list[_Change]:
+    """Powers of two. Each halving cuts more of the samples."""
+    lengths = (1 << power for power in reversed(range((job.longest - 1).bit_length())))
+    shorter = (length for length in lengths if length >= _SHORTEST)
+    return [
+        _NONE,
+        *(_Change(4.5 + 2.5 * at, {"max_seq_length": length}) for at, length in enumerate(shorter)),
+    ]

@@ -1,0 +1,95 @@
+"""The arithmetic in a run, in floating-point operations, and the time that it takes."""
+
+from dataclasses import astuple, dataclass
+
+from zenith.planning import disk
+from zenith.planning.extent import Load
+from zenith.planning.fitting import Fit
+from zenith.planning.inventory import Inventory
+from zenith.planning.job import Job
+
+UTILISATION = 0.35  # of a device's peak: ordinary for a large model, and too hopeful for a small one
+_DISK_BYTES_A_SECOND = 5e8  # written, flushed and checksummed
+
+
+@dataclass(frozen=True)
+class Work:
+    """Of a forward pass."""
+
+    layers: float
+    adapter: float
+    attention: float
+    head: float
+
+    @classmethod
+    def of(cls, model: Inventory, load: Load, adapts: bool) -> "Work":
+        length = load.squares / (load.tokens or 1)  # of the sample that an average token is in
+        if model.shape is None:
+            keys_seen, channels = model.layers * length / 2, model.width
+        else:
+            keys_seen = sum(min(length / 2, layer.window or length) for layer in model.shape.layers)
+            channels = model.shape.heads * model.shape.head_dim
+        return cls(
+            layers=2 * model.multiplied * load.tokens,
+            adapter=2 * model.adapter * load.tokens * adapts,
+            attention=4 * channels * keys_seen * load.tokens,
+            head=2 * model.table * load.targets,
+        )
+
+    @property
+    def forward(self) -> float:
+        return self.layers + self.adapter + self.attention + self.head
+
+    def training(self, recomputed: bool = False) -> float:
+        """A frozen matrix needs no gradient of its own. "Model FLOPs" leave recomputation out."""
+        matrices = (2 if self.adapter else 3) * (self.layers + self.head)
+        return matrices + 3 * (self.adapter + self.attention) + recomputed * (self.forward - self.head)
+
+
+@dataclass(frozen=True)
+class Pace:
+    """In seconds."""
+
+    per_step: float  # whatever its size: the update, and casting the new weights
+    per_training_flop: float
+    per_forward_flop: float
+    per_reply_token: float = 0.0
+    loading: float = 0.0
+
+    def on(self, devices: int) -> "Pace":
+        """Supposing that talk between them hides behind their work."""
+        return Pace(*(seconds / devices for seconds in astuple(self)))
+
+
+def flops_per_token(job: Job) -> float:
+    return Work.of(job.model, job.data.train, job.recipe.adapts).training() / job.data.train.tokens
+
+
+def rated_pace(job: Job) -> Pace | None:
+    """From the vendor's peak. None where only the memory is known."""
+    hardware = job.machine.hardware
+    peak = hardware and (hardware.bf16_teraflops if job.value_bytes == 2 else hardware.f32_teraflops)
+    if not peak:
+        return None
+    per_flop = 1 / (peak * 1e12 * UTILISATION)
+    return Pace(0, per_flop, per_flop).on(job.machine.devices)
+
+
+def duration(job: Job, fit: Fit, pace: Pace, output_bytes: int, reply_tokens: int) -> tuple[float, float]:
+    """The seconds of a whole step, and of the run with its loading, evaluations, checkpoints and result."""
+    recipe, data, size = job.recipe, job.data, job.recipe.global_batch_size
+    bubble = 1 + (job.layout.pipeline - 1) / job.passes(fit.limit)
+
+    def training(steps: int) -> float:
+        flops = Work.of(job.model, data.trained(steps, size), recipe.adapts).training(fit.checkpointing)
+        return steps * pace.per_step + flops * pace.per_training_flop * bubble
+
+    measured = recipe.measured_samples(int(data.held_out.samples)) * (1 + disk.evaluations(job))
+    loads = data.held_out.like(measured), data.test
+    evaluating = (
+        sum(Work.of(job.model, load, recipe.adapts).forward for load in loads) * pace.per_forward_flop
+    )
+    written = disk.saves(job) * disk.checkpoint_bytes(job) + output_bytes
+    replying = 0 if recipe.mock_data else reply_tokens * pace.per_reply_token
+    around = pace.loading + evaluating + replying + written / _DISK_BYTES_A_SECOND / job.machine.devices
+    return training(1), training(recipe.max_steps) + around
