@@ -1,105 +1,64 @@
-"""`evaluate`: a model's perplexity on a text, and its parity with another model or precision."""
+"""`evaluate`: a model's scores on benchmarks, its perplexity on a text, and its parity with another."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from zenith.formats.loading import load_model
-from zenith.formats.source import open_model
-from zenith.formats.stored import StoredModel
-from zenith.inference.parity import Parity, parity
-from zenith.inference.perplexity import chunks_of, perplexity
-from zenith.kernels.devices import choose_kernels
-from zenith.kernels.plain import Kernels
+from zenith.api.benchmarks import score_benchmarks
+from zenith.runs.scores import BenchmarkScore
+from zenith.spec.benchmark_settings import BenchmarkSettings
 from zenith.spec.errors import InputError
 from zenith.spec.eval_settings import EvalSettings
-from zenith.spec.recipe import MachineSettings, Precision
-from zenith.spec.sample import Sample
-from zenith.spec.shape import context_length_of
+from zenith.spec.recipe import MachineSettings
+
+if TYPE_CHECKING:
+    from zenith.inference.parity import Parity
 
 logger = logging.getLogger(__name__)
 
-_CHUNK = 512  # llama-perplexity's default
+_ONLY_FOR_BENCHMARKS = BenchmarkSettings.model_fields.keys() - {
+    "benchmarks",
+    "limit",
+    *MachineSettings.model_fields,
+}
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """What was not asked for is None."""
+    """What was not asked for is None, or empty."""
 
     perplexity: float | None = None
-    parity: Parity | None = None
+    parity: "Parity | None" = None
+    benchmarks: dict[str, BenchmarkScore] = field(default_factory=dict)
 
 
-def evaluate(model_path: str | PathLike[str], **settings: Any) -> Evaluation:
-    """Takes the settings of `zenith eval`, such as `perplexity="wiki.valid.raw", limit=20`."""
+def evaluate(model_path: str | PathLike[str] | None = None, **settings: Any) -> Evaluation:
+    """Takes the settings of `zenith eval`, such as `benchmarks=["gsm8k"]` or `perplexity="text.txt"`."""
     asked = EvalSettings(model_path=model_path, **settings)
-    if asked.perplexity is None:
-        raise InputError("There is no text to measure on. Pass --perplexity FILE, which parity uses too.")
-    return _on_text(asked, Path(asked.perplexity).expanduser())
+    _check(asked)
+    perplexity = parity = None
+    if asked.perplexity is not None:
+        if not asked.model_path:
+            raise InputError("There is no model to measure. Pass --model_path MODEL.")
+        from zenith.api.perplexity import measure_on_text  # scoring completions needs no torch
+
+        perplexity, parity = measure_on_text(asked.model_path, Path(asked.perplexity).expanduser(), asked)
+    return Evaluation(
+        perplexity, parity, score_benchmarks(asked.model_path, asked) if asked.benchmarks else {}
+    )
 
 
-def _on_text(settings: EvalSettings, file: Path) -> Evaluation:
-    if settings.parity_precision and settings.mixed_precision not in ("auto", "f32"):
+def _check(settings: EvalSettings) -> None:
+    if settings.perplexity is None and (settings.parity or settings.parity_precision):
+        raise InputError("There is no text to measure parity on. Pass --perplexity FILE.")
+    if settings.perplexity is None and not settings.benchmarks:
         raise InputError(
-            "parity_precision compares with f32, so mixed_precision cannot be set. Leave it out."
+            "There is nothing to measure. Pass --benchmarks with some of humaneval, mbpp, gsm8k and math, "
+            "or --perplexity FILE."
         )
-    text = _read_text(file)
-    stored = open_model(settings.model_path)
-    other = open_model(settings.parity) if settings.parity else stored
-    chunks = _chunks(file, text, stored, settings)
-    if settings.parity:
-        _check_same_tokens(stored, other)
-    logger.info("Measuring on %d chunks of %d tokens.", len(chunks), len(chunks[0]))
-
-    compares = bool(settings.parity or settings.parity_precision)
-    # A comparison is made in f32 unless asked otherwise, so that rounding is not taken for a difference.
-    precision = "f32" if compares and settings.mixed_precision == "auto" else settings.mixed_precision
-    model = load_model(stored, _kernels(settings, precision))
-    if not compares:
-        return Evaluation(perplexity(model, chunks))
-    rival = load_model(other, _kernels(settings, settings.parity_precision or precision))
-    return Evaluation(perplexity(model, chunks), parity(model, rival, chunks))
-
-
-def _kernels(settings: MachineSettings, precision: Precision) -> Kernels:
-    machine = MachineSettings(device=settings.device, compile=settings.compile, mixed_precision=precision)
-    return choose_kernels(machine)
-
-
-def _read_text(file: Path) -> str:
-    try:
-        return file.read_bytes().decode()
-    except OSError as error:
-        raise InputError(f"perplexity: {file} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"perplexity: {file} is not UTF-8 at byte {error.start}. Give a text file."
-        ) from None
-
-
-def _chunks(file: Path, text: str, model: StoredModel, settings: EvalSettings) -> Sequence[Sample]:
-    context = context_length_of(model.config)
-    length = settings.max_seq_length or min(_CHUNK, context or _CHUNK)
-    if context and length > context:
-        raise InputError(f"max_seq_length is {length}, and {model.name} takes {context} tokens. Lower it.")
-    chunks = chunks_of(text, model.tokenizer, length, settings.limit)
-    if not chunks:
-        raise InputError(
-            f"{file} has fewer than {length} tokens. Give a longer text or a lower --max_seq_length."
-        )
-    if settings.limit and len(chunks) < settings.limit:
-        logger.warning("limit has no effect: %s has only %d chunks.", file, len(chunks))
-    return chunks
-
-
-def _check_same_tokens(one: StoredModel, other: StoredModel) -> None:
-    """Either may have tokens after the other's last, such as the chat markers that a fine-tune added."""
-    fewer, more = sorted((one.tokenizer.get_vocab(), other.tokenizer.get_vocab()), key=len)
-    if not fewer.items() <= more.items():
-        raise InputError(
-            f"{one.name} and {other.name} have different tokenizers, so their log-probs do not compare. "
-            "Give parity a version of the same model."
-        )
+    if settings.perplexity is None and settings.max_seq_length:
+        logger.warning("max_seq_length has no effect without perplexity.")
+    if not settings.benchmarks and (idle := sorted(_ONLY_FOR_BENCHMARKS & settings.asked().keys())):
+        logger.warning("Without benchmarks these have no effect: %s.", ", ".join(idle))

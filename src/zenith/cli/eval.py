@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
+from zenith.runs.scores import describe
 from zenith.spec.eval_settings import EvalSettings
 
 if TYPE_CHECKING:
@@ -15,13 +16,13 @@ if TYPE_CHECKING:
 
 def command(
     *,
-    settings: Annotated[EvalSettings, Parameter(name="*")],
+    settings: Annotated[EvalSettings | None, Parameter(name="*")] = None,
     json: Annotated[bool, Parameter(help="Print one JSON object.")] = False,
 ) -> None:
     from zenith.api.evaluate import evaluate
 
-    result = evaluate(**settings.asked())
-    figures = {name: value for name, value in asdict(result).items() if value is not None}
+    result = evaluate(**(settings.asked() if settings else {}))
+    figures = {name: value for name, value in asdict(result).items() if value not in (None, {})}
     print(dumps(figures) if json else "\n".join(_report(result)))
 
 
@@ -30,3 +31,4 @@ def _report(result: "Evaluation") -> Iterator[str]:
         yield f"Perplexity: {result.perplexity:.4f}"
     if result.parity is not None:
         yield f"Parity: Pearson r {result.parity.pearson:.6f}, KL {result.parity.kl:.3g} nats a token"
+    yield from describe(result.benchmarks)

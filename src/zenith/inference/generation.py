@@ -24,7 +24,10 @@ class Decoding:
     def choose(self, logits: Tensor) -> list[int]:
         if self.temperature == 0:
             return logits.argmax(-1).tolist()
-        probabilities, tokens = (logits.cpu() / self.temperature).softmax(-1).sort(descending=True)
+        probabilities = (logits.cpu() / self.temperature).softmax(-1)
+        # All the tokens below this cannot add up to what top_p leaves out, so they need no sorting.
+        likely = probabilities >= (1 - self.top_p) / probabilities.shape[-1]
+        probabilities, tokens = probabilities.topk(max(1, int(likely.sum(-1).max())))
         probabilities[probabilities.cumsum(-1) - probabilities >= self.top_p] = 0
         return tokens.gather(-1, torch.multinomial(probabilities, 1, generator=self.generator))[:, 0].tolist()
 
@@ -70,3 +73,9 @@ def stream_text(tokenizer: "PreTrainedTokenizerBase", tokens: Iterable[int]) -> 
 
 def decode(tokenizer: "PreTrainedTokenizerBase", tokens: Sequence[int]) -> str:
     return str(tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+
+
+def decode_after(tokenizer: "PreTrainedTokenizerBase", before: Sequence[int], tokens: Sequence[int]) -> str:
+    """The text that `tokens` add. Decoded alone they may lose a leading space, and code its indentation."""
+    context = before[-4:]
+    return decode(tokenizer, [*context, *tokens])[len(decode(tokenizer, context)) :]

@@ -1,0 +1,50 @@
+"""Finds benchmark items in training data, whatever their case, punctuation and surroundings."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from zenith.corpus.conversation import Conversation
+from zenith.corpus.examples import ExampleReader
+from zenith.corpus.reading.documents import Passage
+from zenith.corpus.reading.sources import find_sources
+from zenith.evaluation.benchmark import Item
+from zenith.spec.data_settings import DataSettings
+
+Phrase = tuple[str, ...]
+
+_PHRASE_WORDS = 8
+_SHARE = 0.7  # of a text's phrases
+_CONVINCING = 13  # phrases. A shorter text must be there whole: one word tells many tasks apart
+_WORD = re.compile(r"\w+")
+
+
+def training_texts(settings: DataSettings) -> Iterator[str]:
+    for source in find_sources(settings.train_data, "train_data", streaming=settings.streaming):
+        for example in ExampleReader(source, settings):
+            if isinstance(example.content, Passage):
+                yield example.content.text
+            elif isinstance(example.content, Conversation):
+                yield example.content.text_of("system", "user", "assistant", "tool")
+
+
+def find_items(items: Mapping[str, Sequence[Item]], texts: Iterable[str]) -> dict[str, tuple[str, ...]]:
+    """By benchmark, the items whose question or solution stands in the texts."""
+    parts = {
+        name: [(item.id, set(_phrases(item.question)), set(_phrases(item.solution))) for item in its]
+        for name, its in items.items()
+    }
+    sought = {phrase for its in parts.values() for _, *both in its for part in both for phrase in part}
+    found: set[Phrase] = set()
+    for text in texts:
+        found |= sought.intersection(_phrases(text))
+
+    def is_found(phrases: set[Phrase]) -> bool:
+        count = len(phrases & found)
+        return count > 0 and count >= max(_SHARE * len(phrases), min(_CONVINCING, len(phrases)))
+
+    return {name: tuple(key for key, *both in its if any(map(is_found, both))) for name, its in parts.items()}
+
+
+def _phrases(text: str) -> Iterator[Phrase]:
+    words = _WORD.findall(text.lower())
+    return zip(*(words[start:] for start in range(_PHRASE_WORDS)), strict=False)

@@ -1,0 +1,80 @@
+"""GSM8K (Cobbe et al. 2021): word problems whose answer is a number."""
+
+import re
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from decimal import Decimal
+from typing import ClassVar
+
+from zenith.corpus.reading.rows import BadRow
+from zenith.evaluation.benchmark import (
+    Benchmark,
+    Format,
+    Item,
+    Judge,
+    Protocol,
+    Row,
+    Split,
+    without_reasoning,
+)
+from zenith.spec.benchmark_settings import BenchmarkSettings
+
+# The minus of 16-3 is no sign, and the commas of 1,2,3 join nothing.
+_NUMBER = (
+    r"((?:(?<![\w)])-)?\$?(?:(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|(?<![\w.])\.[0-9]+))"
+)
+_DECORATION = r"[\s*$(:]{0,20}"
+_MARKED = re.compile(rf"####{_DECORATION}(?>{_NUMBER})(?![.):] +\S)")  # but no heading such as #### 1. Eggs
+_WEAKER_SIGNS = (  # of which the last match counts
+    re.compile(rf"\\boxed\{{[^0-9{{}}]{{0,20}}?(?:\\text\w*\{{)?{_NUMBER}"),
+    re.compile(
+        rf"(?:answer is|final answer){_DECORATION}(?>{_NUMBER})(?! *[-+*/x=] *\$?[0-9])", re.IGNORECASE
+    ),
+    re.compile(_NUMBER),
+)
+_SPELLINGS = {"\u2212": "-", "\\$": "$", "{,}": ",", ",\\!": ",", "\\,": ",", "\\(": "("}
+_NEXT_QUESTION = re.compile(r"Question:|^[ *#]*(?:Q|Question|Problem)(?: [0-9]+)?\**:", re.MULTILINE)
+
+
+class Gsm8k(Benchmark):
+    name = "gsm8k"
+    fields: ClassVar[Mapping[str, type]] = {"question": str, "answer": str}
+    test_split = Split("openai/gsm8k", "main/test-00000-of-00001.parquet", "test")
+    shots_split = Split("openai/gsm8k", "main/train-00000-of-00001.parquet", "train")
+    protocols: ClassVar[Mapping[Format, Protocol]] = {
+        "plain": Protocol(5, 256, ("Question:", "</s>", "<|im_end|>")),
+        "chat": Protocol(5, 512),
+    }
+
+    def item(self, row: Row, number: int) -> Item:
+        if not (expected := final_number(row["answer"].rpartition("####")[2])):
+            raise BadRow("its answer ends in no number")
+        return Item(str(number), row["question"], row["answer"], expected)
+
+    def question(self, item: Item, form: Format) -> str:
+        return f"Question: {item.question}\nAnswer:"
+
+    def answer_in(self, reply: str, item: Item, form: Format) -> str:
+        return final_number(first_exchange(without_reasoning(reply)))
+
+    def judge(self, settings: BenchmarkSettings) -> AbstractContextManager[Judge]:
+        return nullcontext(_compare)
+
+
+def first_exchange(reply: str) -> str:
+    """Up to a question that the model invents. One at the very start only repeats what was asked."""
+    reply = reply.strip()
+    label = _NEXT_QUESTION.match(reply)
+    invented = _NEXT_QUESTION.search(reply, label.end() if label else 0)
+    return reply[: invented.start()] if invented else reply
+
+
+def final_number(text: str) -> str:
+    for spelling, plain in _SPELLINGS.items():
+        text = text.replace(spelling, plain)
+    found = _MARKED.findall(text)[:1] or next(filter(None, (x.findall(text) for x in _WEAKER_SIGNS)), [""])
+    return re.sub("[$,]", "", found[-1])
+
+
+def _compare(item: Item, answer: str) -> str | None:
+    return None if Decimal(answer) == Decimal(item.expected) else f"the answer is {item.expected}"

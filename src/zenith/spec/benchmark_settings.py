@@ -1,0 +1,56 @@
+"""The settings of an evaluation on benchmarks."""
+
+from collections.abc import Mapping
+from os import fspath
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PositiveInt
+
+from zenith.spec.recipe import MachineSettings
+from zenith.spec.settings import Location, Locations
+
+BenchmarkName = Literal["humaneval", "mbpp", "gsm8k", "math"]
+
+
+def _each_once(value: Any) -> Any:
+    values = [value] if isinstance(value, str | int) else value
+    return list(dict.fromkeys(values)) if isinstance(values, list | tuple) else values
+
+
+def _as_pairs(value: Any) -> Any:
+    return [f"{name}={fspath(path)}" for name, path in value.items()] if isinstance(value, Mapping) else value
+
+
+class BenchmarkSettings(MachineSettings):
+    benchmarks: Annotated[tuple[BenchmarkName, ...], BeforeValidator(_each_once)] = ()
+    """The benchmarks to score."""
+    benchmark_data: Annotated[Locations, BeforeValidator(_as_pairs)] = ()
+    """NAME=PATH for a benchmark's data, or one folder that has them all. Default: the hub's."""
+    limit: int | None = Field(default=None, ge=1)
+    """Use only so many items of each benchmark, or chunks of a text, from the first. Default: all."""
+    baseline: Location | None = None
+    """Another model to score on the same items, and to show the difference from."""
+    completions: Location | None = None
+    """Score these replies in place of a model's: JSONL, a completion a line, in the benchmark's order."""
+    output_dir: Location | None = None
+    """Where replies and their marks are kept. Default: in the model's run folder, or else in the cache."""
+    prompt_format: Literal["auto", "plain", "chat"] = "auto"
+    """auto takes chat for a model with a chat template, and for completions."""
+    shots: int | None = Field(default=None, ge=0)
+    """Worked examples before each question. Default: the benchmark's standard."""
+    max_new_tokens: int | None = Field(default=None, ge=1)
+    """The most tokens in a reply. Default: 256 to 2048, by benchmark; a reasoning model needs more."""
+    pass_k: Annotated[tuple[PositiveInt, ...], BeforeValidator(_each_once)] = ()
+    """For code, the chance that one of k replies passes, for each k here. Default: 1."""
+    n_samples: int | None = Field(default=None, ge=1)
+    """Replies to each coding task. Default: the highest pass_k."""
+    temperature: float | None = Field(default=None, ge=0)
+    """0 is greedy. Default: 0 for one reply to an item, 0.8 for several."""
+    seed: int = Field(default=0, ge=0)
+    """Of sampling."""
+    batch_size: int | None = Field(default=None, ge=1)
+    """Replies written at once. Default: up to 64, as memory allows."""
+    code_timeout: int = Field(default=15, ge=1, le=3600)
+    """Seconds of CPU time for a program and its tests."""
+    allow_unsandboxed_code: bool = False
+    """Where there is no sandbox, run the model's code anyway, with your own rights."""
