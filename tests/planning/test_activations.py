@@ -1,0 +1,65 @@
+"""The arithmetic against what autograd really keeps. A kernel that keeps more, or less, fails here."""
+
+import pytest
+import torch
+
+from scratch import from_scratch
+from tiny import random_sample
+from zenith.api.admission import forecast_here
+from zenith.api.preparation import prepare
+from zenith.api.trainee import load_trainee
+from zenith.kernels.devices import choose_kernels
+from zenith.model.batch import PassLimit
+from zenith.planning.activations import between_layers, kept_by_layer
+from zenith.training.step import Packing
+
+LORA = {"use_lora": True, "lora_r": 4}
+
+
+def kept_by_pass(model, tokens):
+    storages = {}
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    samples = [random_sample(32, seed=seed) for seed in range(tokens // 32)]
+    (batch,) = Packing(PassLimit(tokens), torch.device("cpu"), seed=0).passes(1, samples)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        model.loss(batch)
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+def measured_and_job(family, settings):
+    """By differences, which leave out the weights and all that is not in a layer."""
+    per_token = []
+    for layers in (2, 3):
+        recipe = from_scratch({"model_type": family, "num_hidden_layers": layers}, vocab_size=400, **settings)
+        prepared, kernels = prepare(recipe), choose_kernels(recipe)
+        model = load_trainee(prepared, kernels).model
+        per_token.append((kept_by_pass(model, 128) - kept_by_pass(model, 64)) / 64)
+    return per_token[1] - per_token[0], forecast_here(prepared, kernels).job
+
+
+@pytest.mark.parametrize("compile", ["on", "off"])
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"mixed_precision": "f32"}),
+        ("llama", {"mixed_precision": "bf16"}),
+        ("llama", {**LORA, "mixed_precision": "bf16"}),
+        ("llama", {**LORA, "lora_dropout": 0.1}),
+        ("llama", {**LORA, "lora_target_modules": "q_proj v_proj"}),
+        ("qwen2", {**LORA, "use_qlora": True}),
+        ("qwen3", {"mixed_precision": "bf16"}),
+        ("gemma3_text", LORA),
+    ],
+)
+def test_a_layer_keeps_what_the_plan_counts(family, settings, compile):
+    measured, job = measured_and_job(family, settings | {"compile": compile})
+    assert kept_by_layer(job) == pytest.approx(measured, rel=0.05)
+
+
+def test_a_recomputed_layer_keeps_only_its_input():
+    measured, job = measured_and_job("llama", {"gradient_checkpointing": True})
+    assert between_layers(job) == measured

@@ -1,0 +1,32 @@
+import torch
+from torch import nn
+
+from zenith.spec.recipe import StepSettings
+from zenith.training.optimizer import Optimizer
+
+SHAPES = {
+    "model.embed_tokens.weight": (20, 8),
+    "model.layers.0.mlp.up_proj.weight": (12, 8),
+    "model.norm.weight": (8,),
+    "lm_head.weight": (20, 8),
+}
+
+
+def test_muon_takes_the_hidden_matrices_and_adamw_the_rest():
+    torch.manual_seed(0)
+    ours = {name: nn.Parameter(torch.randn(shape)) for name, shape in SHAPES.items()}
+    embedding, hidden, norm, head = theirs = [nn.Parameter(x.detach().clone()) for x in ours.values()]
+    optimizer = Optimizer(ours, StepSettings(optimizer="muon", weight_decay=0.1, beta1=0.8, beta2=0.9))
+    references = (
+        torch.optim.Muon([hidden], 0.02, weight_decay=0.1, momentum=0.8, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW([embedding, head], 0.02, (0.8, 0.9), weight_decay=0.1),
+        torch.optim.AdamW([norm], 0.02, (0.8, 0.9), weight_decay=0),
+    )
+    for _ in range(3):
+        for one, other in zip(ours.values(), theirs, strict=True):
+            one.grad = torch.randn_like(one)
+            other.grad = one.grad.clone()
+        optimizer.step(0.02)
+        for reference in references:
+            reference.step()
+    torch.testing.assert_close(list(ours.values()), theirs)
