@@ -16,7 +16,7 @@ COMMANDS = {
     "plan": "Show a run's steps, memory and time, and whether it fits, without loading weights.",
     "data": "Show what a run would train on, and what it drops and why.",
     "chat": "Talk to a model.",
-    "eval": "Measure a model's perplexity, or its parity with another.",
+    "eval": "Score a model on benchmarks, or measure its perplexity or its parity with another.",
     "export": "Write a model for transformers, vLLM, llama.cpp or Ollama.",
 }
 

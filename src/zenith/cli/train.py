@@ -11,6 +11,8 @@ from cyclopts import Parameter
 from zenith.cli.export import describe_losses
 from zenith.cli.recipe_flags import Flags, RecipePath, recipe_from
 from zenith.cli.terminal import end_progress
+from zenith.runs.folder import RunFolder
+from zenith.runs.scores import describe, read_scores
 from zenith.runs.summary import ENOUGH_KEPT, Export, Summary
 from zenith.spec.errors import ExitCode
 from zenith.spec.variables import environment
@@ -59,6 +61,7 @@ def _report(summary: Summary, run: Path) -> Iterator[str]:
     yield ""
     yield from _figures(summary)
     yield f"Verdict: {_VERDICTS[summary.verdict]}."
+    yield from describe(read_scores(RunFolder(run.expanduser())))
     if summary.exit_code == ExitCode.GOT_WORSE:
         yield (
             f"No model was written; the checkpoints stay in {run / 'checkpoints'}. "
