@@ -12,7 +12,7 @@ MODEL_AND_TRAIN = {
     "model": {
         "name": "small",
         "n_layers": 3,
-        "d_model": 32,
+        "d_model": 32.0,
         "n_heads": 2,
         "context_length": 48,
         "dropout": 0.0,
@@ -106,7 +106,7 @@ def test_the_model_and_train_layout_can_be_extended_in_either_layout(write):
     write("theirs.json", json.dumps(MODEL_AND_TRAIN))
     changes = {"extends": "theirs.json", "model": {"n_layers": 1}, "train": {"lr": 0.5}, "mock_data": True}
     settings = load_recipe(write("r.yaml", changes)).asked()
-    assert json.loads(settings.pop("architecture")) == {
+    assert json.loads(settings.pop("architecture"), parse_float=str) == {
         "model_type": "llama",
         "_name_or_path": "small",
         "num_hidden_layers": 1,
@@ -138,6 +138,10 @@ def test_the_model_and_train_layout_can_be_extended_in_either_layout(write):
         ("env: {NCCL_DEBUG: off}", "put the value of NCCL_DEBUG in quotes"),
         ({"env": {"A=B": "1"}}, "A=B is not a variable's name"),
         ("max-steps: 1\nmax_steps: 2", "max_steps is set twice"),
+        ("env:\n\tA: b", "line 2 .* Indent with spaces"),
+        ("seed:\u00a01\nepochs: 2", "no-break spaces"),
+        ("```yaml\nseed: 1\n```", "Remove the lines of backticks"),
+        ('{\n// note\n"seed": 1, "env": {"A": "b"}}', "Remove the comment"),
         ({"model": {"dropout": 0.1}}, "model.dropout cannot be 0.1"),
         ({"model": {"n_layer": 2}}, "model.n_layer is not a setting. Did you mean n_layers"),
         ({"train": {"grad_accum": 2}}, "train.grad_accum is not a setting. Did you mean grad_accum_steps"),

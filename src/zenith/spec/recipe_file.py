@@ -1,6 +1,7 @@
 """Reads the settings in a YAML or JSON file."""
 
 import json
+import re
 from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,14 @@ import yaml
 from zenith.spec.errors import InputError, first_line
 
 FORMAT_VERSION = 1
+
+# What copying and editing leave in a file, of which the parser's own complaint says little.
+_USUAL_CAUSES = {
+    r"^ *\t": "Indent with spaces, not tabs.",
+    r"^[ \w-]*:?\u00a0": "Replace its no-break spaces with plain ones.",
+    r"^```": "Remove the lines of backticks.",
+    r"^\s*(//|/\*)": "Remove the comment, or make it a key that starts with _.",
+}
 
 
 class _Loader(yaml.SafeLoader):
@@ -21,12 +30,13 @@ class _Loader(yaml.SafeLoader):
 def read_document(path: Path) -> dict[str, Any]:
     """The file's top-level mapping, after checking its `version` and taking that out."""
     try:
-        document = _parse(_decode(path.read_bytes()))
+        document = _parse(text := _decode(path.read_bytes()))
     except OSError as error:
         raise InputError(f"The recipe {path} cannot be read: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line} is not valid YAML or JSON: {error.problem}.") from None
+        hints = "".join(f" {hint}" for sign, hint in _USUAL_CAUSES.items() if re.search(sign, text, re.M))
+        raise InputError(f"{path}{line} is not valid YAML or JSON: {error.problem}.{hints}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{path} is not a recipe: {first_line(error)}.") from None
     if not isinstance(document, dict):

@@ -79,7 +79,12 @@ def _llama_config(model: Block) -> Block:
     sizes = {key: value for key, value in model.items() if key != "dropout"}
     if unknown := next((key for key in sizes if key not in _CONFIG_KEYS), None):
         raise InputError(f"model.{unknown} is not a setting.{did_you_mean(unknown, _CONFIG_KEYS)}")
-    return {"model_type": "llama"} | {_CONFIG_KEYS[key]: value for key, value in sizes.items()}
+    return {"model_type": "llama"} | {_CONFIG_KEYS[key]: _whole(value) for key, value in sizes.items()}
+
+
+def _whole(value: Any) -> Any:
+    """Some programs write 16 as 16.0, which transformers refuses for a size."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 LAYOUTS = (
