@@ -8,6 +8,7 @@ FOLDER holds WikiText-2's wiki.test.raw and wiki.valid.raw. llama.cpp comes from
 import argparse
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import zenith
@@ -18,8 +19,10 @@ from programs import llama_perplexity, llama_quantize
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 CONTEXT, CHUNKS = 512, 20
 STANDARD_JOB = {"lora_r": 16, "batch_size": 4, "max_seq_length": 512, "max_steps": 40}
+MEASURED_BRIEFLY = {"eval_batches": 4, "eval_every": 40}
 
 
+@cache
 def judged(model: Path, data: Path) -> float:
     return llama_perplexity(model, data / "wiki.valid.raw", CONTEXT, CHUNKS)
 
@@ -44,7 +47,7 @@ def types(f32: Path, data: Path) -> None:
 def fine_tune(f32: Path, data: Path) -> None:
     for base, method in ((llama_quantize(f32, "q4_k_m"), "use_qlora"), (f32, "use_lora")):
         run = f32.parent / method
-        settings = {**STANDARD_JOB, method: True, "train_data": data / "wiki.test.raw"}
+        settings = {**STANDARD_JOB, **MEASURED_BRIEFLY, method: True, "train_data": data / "wiki.test.raw"}
         written = zenith.train(zenith.Recipe(base_model=base, output_dir=run, **settings)).gguf
         print(f"{base.name}, {method}: {judged(base, data):.4f} -> {judged(run / 'model.gguf', data):.4f}")
         print(f"  {written}, which keeps {written.kept:.0%} of the held-out gain")

@@ -93,11 +93,10 @@ def main() -> None:
     arguments = parser.parse_args()
     sizes, tokens, steps = JOBS[arguments.size]
     with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
-        model, text, run = (Path(scratch) / name for name in ("model.gguf", "text.txt", "run"))
+        model, run = Path(scratch) / "model.gguf", Path(scratch) / "run"
         write_model(model, sizes)
-        text.write_text(" ".join(map(str, range(3000))))
-        settings = {"base_model": model, "train_data": text, "output_dir": run, "max_seq_length": tokens}
-        settings |= {"max_steps": steps, "batch_size": 1, "eval_fraction": 0, "use_qlora": True}
+        settings = {"base_model": model, "mock_data": True, "output_dir": run, "max_seq_length": tokens}
+        settings |= {"max_steps": steps, "batch_size": 1, "use_qlora": True}
         command = [
             sys.executable,
             "-m",

@@ -59,9 +59,18 @@ def llama_quantize(source, quant):
     return target
 
 
+def _printed(pattern, name, *arguments):
+    """llama.cpp prints from a thread that it does not wait for, so a busy machine can lose the last line."""
+    for _ in range(20):
+        done = run(name, *arguments)
+        if found := re.search(pattern, done.stdout + done.stderr, re.DOTALL):
+            return found[1]
+    raise AssertionError(done.stdout + done.stderr[-3000:])
+
+
 def llama_perplexity(model, file, context, chunks, *options):
-    done = run("llama-perplexity", "-m", model, "-f", file, "-c", context, "--chunks", chunks, *options)
-    return float(re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[1])
+    arguments = "-m", model, "-f", file, "-c", context, "--chunks", chunks, *options
+    return float(_printed(r"Final estimate: PPL = ([\d.]+) ", "llama-perplexity", *arguments))
 
 
 def llama_log_probs(model, text, *options, context=64):
@@ -69,7 +78,8 @@ def llama_log_probs(model, text, *options, context=64):
     with _text_file(text) as file:
         saved = file.with_name("log-probs")
         exact = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", 1, "-b", context)
-        llama_perplexity(model, file, context, 1, "--kl-divergence-base", saved, *exact, *options)
+        first_chunk = ("-f", file, "-c", context, "--chunks", 1, "--kl-divergence-base", saved)
+        run("llama-perplexity", "-m", model, *first_chunk, *exact, *options)
         data = saved.read_bytes()
     _, vocabulary, _, *tokens = np.frombuffer(data, np.int32, 3 + context, offset=8).tolist()
     rows = np.frombuffer(data, np.uint16, offset=20 + 4 * context).reshape(context - 1 - context // 2, -1)
@@ -78,10 +88,10 @@ def llama_log_probs(model, text, *options, context=64):
 
 
 def llama_complete(model, prompt, *options):
-    """The greedy continuation, which ends in "[end of text]" if the model stopped by itself."""
+    """The greedy continuation, which the model must end by itself."""
     with _text_file(prompt + "\n") as file:  # llama.cpp drops one newline at the end of a file
         arguments = ("-f", file, "-n", 64, "-c", 512, "--temp", 0, "-no-cnv", "--no-display-prompt")
-        return run("llama-completion", "-m", model, *arguments, *options).stdout.strip()
+        return _printed(r"^\s*(.*) \[end of text\]", "llama-completion", "-m", model, *arguments, *options)
 
 
 @dataclass

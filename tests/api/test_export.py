@@ -1,20 +1,26 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 import zenith
-from exportable import PROSE, WIDE, as_folder, log_probs, random_model
-from programs import llama_log_probs, llama_quantize
+from exportable import PROSE, WIDE, as_folder, as_stored, log_probs, random_model, trained_bpe, trained_pieces
+from programs import llama_log_probs, llama_quantize, llama_tokenize
 from running import contents, flags_of
-from tiny import EXAMPLE_CHATS, VOCABULARY, load_theirs, read_json, save_tiny
+from tiny import CHATML, EXAMPLE_CHATS, VOCABULARY, load_theirs, read_json, save_tiny
 from zenith import InputError
+from zenith.api.data import dump
 from zenith.cli.app import run
 from zenith.formats.gguf.container import read_contents
+from zenith.formats.gguf.metadata import typed
+from zenith.formats.gguf.pretokenizers import RULES
+from zenith.formats.gguf.writer import plan_gguf
 from zenith.formats.source import open_model
 
 TEXT = EXAMPLE_CHATS.read_text()
@@ -109,6 +115,40 @@ def test_training_from_a_gguf_is_training_from_its_folder(method, recipe, f32_ba
     zenith.export(recipe.output_dir, to="hf", output=tmp_path / "hf")  # from before model.gguf's rounding
     expected = load_file(tmp_path / "from-folder" / "checkpoint-final" / "model.safetensors")
     torch.testing.assert_close(load_file(tmp_path / "hf" / "model.safetensors"), expected)
+
+
+def test_a_run_s_final_model_is_measured_as_the_run_is(recipe, tmp_path):
+    summary = zenith.train(recipe)
+    written = zenith.export(Path(recipe.output_dir) / "checkpoint-final", to="gguf", output=tmp_path / "out")
+    assert written.trained_loss == summary.eval_loss_after and written.kept >= 0.9
+
+
+def test_llama_cpp_adds_a_bos_to_a_chat_only_where_training_did(recipe, tmp_path):
+    """The template writes none. A GGUF base was served with one all the same, so it trains with one."""
+    tokenizer = trained_bpe(bos=True, template=CHATML)
+    folder = as_folder(random_model(), tmp_path / "hf", tokenizer)
+    zenith.export(folder, to="gguf", output=tmp_path / "base.gguf")
+    for base, has_bos in ((folder, False), (tmp_path / "base.gguf", True)):
+        run = recipe.but(base_model=base, output_dir=tmp_path / f"run-{has_bos}", max_steps=1, epochs=None)
+        zenith.train(run)
+        zenith.export(run.output_dir, to="gguf", output=tmp_path / "out", quant="f16", overwrite=True)
+        trained, served = next(dump(run)).input_ids, llama_tokenize(tmp_path / "out", "<|im_start|>user")
+        assert trained[: len(served)].tolist() == served
+        assert (served[0] == tokenizer.bos_token_id) == has_bos
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gemma3_text"])
+def test_a_gguf_s_tokenizer_gives_llama_cpp_s_ids_from_a_hugging_face_export(family, tmp_path):
+    tokenizer = trained_bpe(RULES["qwen2"].build()) if family == "qwen2" else trained_pieces()
+    stored = as_stored(random_model(family), tokenizer)
+    plan = plan_gguf(stored)
+    prefixed = typed({"tokenizer.ggml.add_space_prefix": family == "llama"})
+    replace(plan, metadata=plan.metadata | prefixed).write(tmp_path / "model.gguf", "f16")
+    zenith.export(tmp_path / "model.gguf", to="hf", output=tmp_path / "hf")
+    text = f" {PROSE[:500]}<|im_end|>and  12 on"
+    assert AutoTokenizer.from_pretrained(tmp_path / "hf").encode(text) == llama_tokenize(
+        tmp_path / "model.gguf", text
+    )
 
 
 def test_with_nothing_held_out_the_type_is_q8_0(recipe, q4_base):

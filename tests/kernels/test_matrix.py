@@ -19,7 +19,7 @@ OTHER_PROCESSORS = ["x86-64-v3", "x86-64"] if platform.machine() == "x86_64" els
 
 @pytest.mark.parametrize("processor", ["native", *OTHER_PROCESSORS])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 2**-7)])
-def test_native_expansion_equals_the_plain_one(processor, dtype, tolerance):
+def test_native_expansion_and_products_equal_the_plain_ones(processor, dtype, tolerance):
     command = "c++", "-std=c++17", "-O2", "-fopenmp", f"-march={processor}"
     kernels = NativeKernels(CPU, dtype, load_library() if processor == "native" else build_library(command))
     torch.manual_seed(0)
@@ -32,6 +32,10 @@ def test_native_expansion_equals_the_plain_one(processor, dtype, tolerance):
         error = (actual - expected)[finite].unflatten(1, (-1, 32)).abs()
         assert finite.sum() > 20, kind
         assert (error <= tolerance * expected[finite].unflatten(1, (-1, 32)).abs().amax(2, True)).all(), kind
+        for x in torch.randn(7, 512).to(dtype).split([1, 6]):
+            product = kernels.multiply_blocks(x, [weight[finite][:9], weight[finite][9:]])
+            bound = tolerance * x.float().abs() @ expected[finite].abs().T
+            assert ((product - x.float() @ expected[finite].T).abs() <= bound).all(), kind
 
 
 def test_a_large_matrix_is_expanded_a_band_at_a_time(monkeypatch):

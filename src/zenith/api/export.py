@@ -4,7 +4,7 @@ import logging
 from os import PathLike, fspath
 from pathlib import Path
 
-from zenith.api.finished_run import FinishedRun, open_run
+from zenith.api.finished_run import FinishedRun, open_run, run_behind
 from zenith.api.outputs import merged_dtype
 from zenith.api.requantising import Yardstick, write_gguf
 from zenith.formats.gguf.container import FLOATS
@@ -18,11 +18,10 @@ from zenith.formats.source import open_adapter, open_model
 from zenith.formats.stored import StoredModel, stop_ids
 from zenith.runs.atomic import whole_folder
 from zenith.runs.folder import RunFolder
-from zenith.runs.record import RunRecord
 from zenith.runs.summary import ENOUGH_KEPT, Export
 from zenith.spec.errors import InputError, RunError, first_line
 from zenith.spec.exports import ExportSettings, Quant, Target
-from zenith.spec.recipe import Device, MachineSettings
+from zenith.spec.recipe import Device
 
 logger = logging.getLogger(__name__)
 
@@ -80,16 +79,8 @@ def _write_adapter(name: str, destination: Path, quant: Quant) -> Export:
 
 
 def _write_merged(name: str, destination: Path, settings: ExportSettings) -> Export:
-    run = RunFolder(Path(name).expanduser())
-    trained_length = 0
-    if run.holds_run():
-        recipe = RunRecord.read(run).resolved
-        source = open_run(
-            run, MachineSettings(device=settings.device, mixed_precision=recipe.mixed_precision)
-        )
-        trained_length = recipe.max_seq_length
-    else:
-        source = FinishedRun(open_model(name), None, None)
+    run = run_behind(name)
+    source = open_run(run, settings.device) if run else FinishedRun(open_model(name), None, None)
     model = merged(source.model)
     if settings.to == "hf":
         written = _write_folder(model, destination, settings.quant, source.yardstick)
@@ -97,7 +88,7 @@ def _write_merged(name: str, destination: Path, settings: ExportSettings) -> Exp
         written = _write_file(plan_gguf(model), destination, settings.quant, source)
     else:
         plan = plan_gguf(model)
-        instructions = modelfile(plan, trained_length)
+        instructions = modelfile(plan, source.trained_length)
         with whole_folder(destination) as folder:
             written = _write_file(plan, folder / WEIGHTS_NAME, settings.quant, source)
             (folder / MODELFILE_NAME).write_text(instructions, encoding="utf-8")

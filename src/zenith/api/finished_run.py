@@ -2,10 +2,12 @@
 
 import logging
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from zenith.api.attempt import Baseline
+from zenith.api.preparation import open_corpus
 from zenith.api.requantising import Yardstick
-from zenith.corpus.loading import Corpus, load_corpus
+from zenith.corpus.loading import Corpus
 from zenith.formats.gguf.tokenizer_in import writes_bos
 from zenith.formats.source import open_adapter, open_model
 from zenith.formats.stored import LazyWeights, StoredModel
@@ -15,7 +17,7 @@ from zenith.runs.folder import RunFolder
 from zenith.runs.record import RunRecord
 from zenith.runs.summary import Summary
 from zenith.spec.errors import InputError, first_line
-from zenith.spec.recipe import MachineSettings
+from zenith.spec.recipe import Device, MachineSettings
 from zenith.training.checkpoints import Checkpoints
 
 logger = logging.getLogger(__name__)
@@ -26,9 +28,18 @@ class FinishedRun:
     model: StoredModel
     yardstick: Yardstick | None
     summary: Summary | None
+    trained_length: int = 0
 
 
-def open_run(run: RunFolder, machine: MachineSettings) -> FinishedRun:
+def run_behind(name: str) -> RunFolder | None:
+    """The run that `name` is, or whose adapter or final model it is."""
+    path = Path(name).expanduser().absolute()
+    above = RunFolder(path.parent)
+    run = above if path in (above.adapter, above.final_model) and path.exists() else RunFolder(path)
+    return run if run.holds_run() else None
+
+
+def open_run(run: RunFolder, device: Device) -> FinishedRun:
     record, summary = RunRecord.read(run), Summary.read(run.summary)
     model = open_model(str(run.path))
     if run.result() == run.gguf:
@@ -36,7 +47,10 @@ def open_run(run: RunFolder, machine: MachineSettings) -> FinishedRun:
     corpus = _corpus(record, model)
     if corpus and corpus.has_chats:
         _leave_bos_to_the_template(model)
-    return FinishedRun(model, _yardstick(run, summary, corpus, machine), summary)
+    machine = MachineSettings(device=device, mixed_precision=record.resolved.mixed_precision)
+    return FinishedRun(
+        model, _yardstick(run, summary, corpus, machine), summary, record.resolved.max_seq_length
+    )
 
 
 def _before_rounding(run: RunFolder, record: RunRecord, summary: Summary | None) -> StoredModel | None:
@@ -62,9 +76,8 @@ def _rounded_already(model: StoredModel) -> StoredModel:
 
 
 def _corpus(record: RunRecord, model: StoredModel) -> Corpus | None:
-    recipe = record.resolved
     try:
-        return load_corpus(recipe, model.tokenizer, seed=recipe.seed, context_length=None)
+        return open_corpus(record.resolved, model)
     except InputError as error:
         logger.warning(
             "The export is not measured, since the run's data cannot be read: %s.", first_line(error)

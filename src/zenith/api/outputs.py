@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from zenith.api.requantising import Yardstick, write_gguf
-from zenith.formats.gguf.writer import NoGgufError, plan_gguf
+from zenith.formats.gguf.writer import GgufPlan, NoGgufError, plan_gguf
 from zenith.formats.huggingface import write_model
 from zenith.formats.merge import merged
 from zenith.formats.ollama.modelfile import modelfile
@@ -37,7 +37,7 @@ def announce_obstacles(base: StoredModel) -> None:
     try:
         plan = plan_gguf(base)
         if base.gguf_metadata:
-            modelfile(plan)
+            _modelfile(plan, 0)
     except NoGgufError as error:
         if base.gguf_metadata:
             raise InputError(f"{base.name} could not be written back to GGUF: {error.reason}.") from None
@@ -62,8 +62,18 @@ def write_outputs(
     plan = plan_gguf(merged(result))
     _remove_gguf(run)
     gguf = write_gguf(plan, run.gguf, None, yardstick)
-    write_text(run.modelfile, modelfile(plan, trained_length))
+    if (instructions := _modelfile(plan, trained_length)) is None:
+        return Outputs([*adapter, run.gguf.name], gguf)
+    write_text(run.modelfile, instructions)
     return Outputs([*adapter, run.gguf.name, run.modelfile.name], gguf)
+
+
+def _modelfile(plan: GgufPlan, trained_length: int) -> str | None:
+    try:
+        return modelfile(plan, trained_length)
+    except InputError as error:
+        logger.warning("The run has no Modelfile. %s", error)
+        return None
 
 
 def merged_dtype(model: StoredModel) -> torch.dtype:

@@ -36,6 +36,10 @@ class Kernels:
         matrices = [dense(part, self.dtype).to(self.device) for part in parts]
         return matrices[0] if len(matrices) == 1 else torch.cat(matrices)
 
+    def multiply_blocks(self, x: Tensor, parts: Sequence[Weight]) -> Tensor | None:
+        """`x @ expand(parts).T` without the expanding, where that is possible and faster."""
+        return None
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return functional.rms_norm(x.float(), weight.shape, weight, eps).to(self.dtype)
 

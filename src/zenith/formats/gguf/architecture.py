@@ -9,7 +9,8 @@ from zenith.formats.gguf.container import Contents
 from zenith.formats.gguf.metadata import Metadata
 from zenith.formats.gguf.rope import read_rope, rope_keys
 from zenith.kernels.quantized import dense
-from zenith.spec.errors import InputError
+from zenith.spec.errors import InputError, first_line
+from zenith.spec.shape import context_length_of
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +58,11 @@ def completed(config: Config) -> Config:
     # transformers has no name for a list of factors, and would complain of it.
     factors = (settings.get("rope_parameters") or {}).get("rope_type") == "factors"
     own = {"rope_parameters": settings.pop("rope_parameters")} if factors else {}
-    full: dict[str, Any] = AutoConfig.for_model(**settings).to_dict() | own
+    try:
+        full: dict[str, Any] = AutoConfig.for_model(**settings).to_dict() | own
+    except Exception as error:  # its validators raise classes of several libraries
+        raise InputError(f"transformers refuses its config ({first_line(error)})") from None
+    full["max_position_embeddings"] = context_length_of(config)  # which YaRN stretches
     full["head_dim"] = full.get("head_dim") or full["hidden_size"] // full["num_attention_heads"]
     return full
 

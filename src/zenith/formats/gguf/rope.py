@@ -42,19 +42,18 @@ def rope_keys(parameters: Mapping[str, Any], context: int) -> dict[str, Any]:
     kind = parameters["rope_type"]
     if kind not in ("default", "linear", "yarn", "llama3", "factors"):
         raise InputError(f"llama.cpp has no {kind} scaling of RoPE")
-    if kind in ("linear", "yarn"):
-        keys |= {"rope.scaling.type": kind, "rope.scaling.factor": float(parameters["factor"])}
+    if kind not in ("linear", "yarn"):
+        return keys
+    original_context = parameters.get("original_max_position_embeddings", context)
+    factor = float(parameters.get("factor") or context / original_context)
+    keys |= {"rope.scaling.type": kind, "rope.scaling.factor": factor}
     if kind == "yarn":
         for name, fixed in _YARN_AS_IN_LLAMA_CPP.items():
             if parameters.get(name) not in (None, fixed):
                 raise InputError(f"llama.cpp cannot set YaRN's {name} to {parameters[name]} from a file")
-        keys["rope.scaling.original_context_length"] = parameters.get(
-            "original_max_position_embeddings", context
-        )
+        keys["rope.scaling.original_context_length"] = original_context
         if parameters.get("attention_factor"):
-            keys["rope.scaling.attn_factor"] = parameters["attention_factor"] / _yarn_gain(
-                parameters["factor"]
-            )
+            keys["rope.scaling.attn_factor"] = parameters["attention_factor"] / _yarn_gain(factor)
     return keys
 
 

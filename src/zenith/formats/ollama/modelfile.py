@@ -82,7 +82,7 @@ def _template(model: StoredModel, origin: Origin | None, built_in_system: str | 
     except UnreadableTemplate as reason:
         raise InputError(
             f"The chat template of {model.name} cannot be put into Ollama's form: {reason}. "
-            "Export with --to gguf for llama.cpp, or train with --chat_template chatml."
+            "llama.cpp takes it as it is. For Ollama, train with --chat_template chatml."
         ) from None
     source = model.tokenizer.get_chat_template()
     thinks = "</think>" in source

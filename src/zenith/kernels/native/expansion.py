@@ -23,3 +23,13 @@ def expand(library: Library, parts: Sequence[QuantizedTensor], dtype: torch.dtyp
     for part, rows in zip(parts, matrix.split(heights), strict=True):
         library.call(f"expand_{part.kind.name.lower()}", dtype, part.packed(), rows, rows.numel())
     return matrix
+
+
+def multiply(library: Library, x: Tensor, parts: Sequence[QuantizedTensor]) -> Tensor:
+    """`x @ parts.T`, reading each block once for every four rows of `x`."""
+    inputs = x.float().contiguous()
+    outputs = [inputs.new_empty(len(x), part.shape[0]) for part in parts]
+    for part, out in zip(parts, outputs, strict=True):
+        name = f"multiply_{part.kind.name.lower()}"
+        library.call(name, torch.float32, part.packed(), inputs, out, len(x), *part.shape)
+    return torch.cat(outputs, dim=1).to(x.dtype)

@@ -1,4 +1,5 @@
-// GGML's blocks to f32 or bf16. block_decoders.py is the plain version, and the easier one to read.
+// GGML's blocks to f32 or bf16, or straight into a product.
+// block_decoders.py is the plain version, and the easier one to read.
 #include "simd.h"
 
 namespace {
@@ -6,6 +7,7 @@ namespace {
 using u8 = uint8_t;
 
 constexpr i64 PARALLEL_FROM = 1 << 15;  // weights
+constexpr int TOGETHER = 4;              // tokens that share one reading of a row
 
 INLINE Ints bytes(const u8* from) {
 #if defined(__AVX512F__)
@@ -65,25 +67,53 @@ INLINE Vec with_minimum(const u8* block, int at, Ints codes) {
 
 // `weights(block, at)` gives LANES weights. Unrolled, every shift and offset in it is a constant.
 template <int WEIGHTS, int BYTES, class T, class Weights>
-void each_block(const u8* __restrict blocks, T* __restrict out, i64 count, Weights weights) {
+void expand(const u8* blocks, T* out, i64 count, Weights weights) {
 #pragma omp parallel for if (count > PARALLEL_FROM)
   for (i64 index = 0; index < count / WEIGHTS; index++) {
-    const u8* block = blocks + index * BYTES;
+    Vec values[WEIGHTS / LANES];  // stored afterwards, since a store might change the block's scales
 #pragma GCC unroll 64
-    for (int at = 0; at < WEIGHTS; at += LANES) store(out + index * WEIGHTS + at, weights(block, at));
+    for (int at = 0; at < WEIGHTS; at += LANES) values[at / LANES] = weights(blocks + index * BYTES, at);
+#pragma GCC unroll 64
+    for (int at = 0; at < WEIGHTS; at += LANES) store(out + index * WEIGHTS + at, values[at / LANES]);
   }
+}
+
+// out [tokens, rows] = x [tokens, columns] times the transposed matrix, which is never written out.
+template <int WEIGHTS, int BYTES, class Weights>
+void multiply(const u8* blocks, const float* x, float* out, i64 tokens, i64 rows, i64 columns, Weights weights) {
+#pragma omp parallel for if (rows * columns > PARALLEL_FROM)
+  for (i64 row = 0; row < rows; row++)
+    for (i64 first = 0; first < tokens; first += TOGETHER) {
+      i64 token[TOGETHER];  // a short group repeats its last
+      for (int n = 0; n < TOGETHER; n++) token[n] = std::min(first + n, tokens - 1);
+      Vec sums[TOGETHER] = {};
+      const u8* block = blocks + row * (columns / WEIGHTS) * BYTES;
+      for (i64 start = 0; start < columns; start += WEIGHTS, block += BYTES)
+#pragma GCC unroll 64
+        for (int at = 0; at < WEIGHTS; at += LANES) {
+          const Vec values = weights(block, at);
+#pragma GCC unroll 4
+          for (int n = 0; n < TOGETHER; n++) sums[n] += values * load(x + token[n] * columns + start + at);
+        }
+      for (int n = 0; n < TOGETHER; n++) out[token[n] * rows + row] = sum(sums[n]);
+    }
 }
 
 }  // namespace
 
-// Defines expand_NAME, where the last argument is an expression of the block `b` and the position `at`.
-#define KIND(NAME, WEIGHTS, BYTES, ...)                                                                   \
-  template <class T>                                                                                      \
-  static void expand_##NAME(const u8* blocks, T* out, i64 count) {                                        \
-    each_block<WEIGHTS, BYTES>(blocks, out, count,                                                        \
-                               [](const u8* b, int at) LAMBDA_INLINE { return __VA_ARGS__; });            \
-  }                                                                                                       \
-  EXPORT(expand_##NAME, (const u8* blocks, T* out, i64 count), (blocks, out, count))
+// Defines expand_NAME and multiply_NAME. The last argument is an expression of block `b` and position `at`.
+#define KIND(NAME, WEIGHTS, BYTES, ...)                                                             \
+  static const auto NAME = [](const u8* b, int at) LAMBDA_INLINE { return __VA_ARGS__; };           \
+  extern "C" void expand_##NAME##_f32(const u8* blocks, float* out, i64 count) {                    \
+    expand<WEIGHTS, BYTES>(blocks, out, count, NAME);                                               \
+  }                                                                                                 \
+  extern "C" void expand_##NAME##_bf16(const u8* blocks, bf16* out, i64 count) {                    \
+    expand<WEIGHTS, BYTES>(blocks, out, count, NAME);                                               \
+  }                                                                                                 \
+  extern "C" void multiply_##NAME##_f32(const u8* blocks, const float* x, float* out, i64 tokens,   \
+                                        i64 rows, i64 columns) {                                    \
+    multiply<WEIGHTS, BYTES>(blocks, x, out, tokens, rows, columns, NAME);                          \
+  }
 
 KIND(q4_0, 32, 18, floats(fields<4, 16>(b + 2, at) - 8) * half(b))
 KIND(q4_1, 32, 20, floats(fields<4, 16>(b + 4, at)) * half(b) + half(b + 2))
