@@ -17,6 +17,7 @@ import time
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -85,9 +86,22 @@ def zenith(path: Path, tokenizer: Any) -> dict[str, float]:
 
 
 def in_own_process(job: str, path: Path) -> dict[str, float]:
-    environment = os.environ | {"ZENITH_CACHE": str(path.parent / "cache")}
-    output = subprocess.check_output([sys.executable, __file__, "--job", job, str(path)], env=environment)
-    return json.loads(output)
+    with tempfile.TemporaryDirectory() as cache:
+        command = [sys.executable, __file__, "--job", job, str(path)]
+        return json.loads(subprocess.check_output(command, env=os.environ | {"ZENITH_CACHE": cache}))
+
+
+def compare(path: Path, rounds: int) -> str:
+    """Medians of runs taken in turn, since a shared machine's speed drifts."""
+    ours, alone = [], [in_own_process("alone", path)]
+    for _ in range(rounds):
+        ours.append(in_own_process("zenith", path))
+        alone.append(in_own_process("alone", path))
+    rate, baseline = (median(job["tokens"] / job["seconds"] for job in jobs) for jobs in (ours, alone))
+    seconds, cached = (median(job[key] for job in ours) for key in ("seconds", "cached"))
+    peak = max(job["peak"] for job in ours)
+    speeds = f"{rate / 1e6:.2f} M | {baseline / 1e6:.2f} M | {rate / baseline:.0%}"
+    return f"{seconds:.1f} | {speeds} | {peak / 1e6:.0f} MB | {cached:.1f} s"
 
 
 def main() -> None:
@@ -108,14 +122,9 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as scratch:
                 path = Path(scratch) / f"data.{kind}"
                 write_data(path, megabytes * 10**6, tokenizer)
-                ours, alone = in_own_process("zenith", path), in_own_process("alone", path)
-            rate, baseline = (job["tokens"] / job["seconds"] for job in (ours, alone))
-            print(
-                f"| {kind}, {megabytes} MB | {ours['seconds']:.1f} | {rate / 1e6:.2f} M "
-                f"| {baseline / 1e6:.2f} M | {rate / baseline:.0%} "
-                f"| {ours['peak'] / 1e6:.0f} MB | {ours['cached']:.1f} s |",
-                flush=True,
-            )
+                print(
+                    f"| {kind}, {megabytes} MB | {compare(path, 3 if megabytes <= 100 else 1)} |", flush=True
+                )
 
 
 if __name__ == "__main__":

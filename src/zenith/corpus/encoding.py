@@ -69,14 +69,16 @@ class Encoder:
         return [ids[request] for request in requests]
 
     def _requests(self, draft: Draft) -> list[tuple[Continuation, str]]:
-        """A chat's first prompt goes in two, so that a system turn common to many chats is one text."""
+        """A chat's first prompt goes in three, since many chats share its system turn and its cue."""
         if isinstance(content := draft.example.content, Passage):
             return [(self._first if content.opens else self._mid_text, draft.pieces[0])]
-        first_turn, marker, rest = draft.pieces[0].partition(self._end_marker)
+        first_turn, first_marker, rest = draft.pieces[0].partition(self._end_marker)
+        middle, last_marker, cue = rest.rpartition(self._end_marker)
         seams = cycle([self._reply, self._later_prompt])
         return [
-            (self._first, first_turn + marker),
-            (self._later_prompt, rest),
+            (self._first, first_turn + first_marker),
+            (self._later_prompt, middle + last_marker),
+            (self._later_prompt, cue),
             *zip(seams, draft.pieces[1:], strict=False),
         ]
 
@@ -89,9 +91,9 @@ class Encoder:
         entries = []
         taken = 0
         for draft in batch:
-            first_turn, *pieces = encoded[taken : taken + 1 + len(draft.pieces)]
-            taken += 1 + len(pieces)
-            pieces[0] = first_turn + pieces[0]
+            first_turn, middle, *pieces = encoded[taken : taken + 2 + len(draft.pieces)]
+            taken += 2 + len(pieces)
+            pieces[0] = first_turn + middle + pieces[0]
             if len(pieces[0]) >= self._limit:
                 detail = f"its prompt leaves no room for a reply in max_seq_length {self._limit}"
                 self._tally.drop(draft.example, "no_target", detail)

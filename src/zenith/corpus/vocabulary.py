@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _LOOKS_LIKE_A_MARKER = re.compile(r"<[|｜][^\s<>]+[|｜]>|<(?:start|end)_of_turn>")  # noqa: RUF001
+_REMEMBERED_WORDS = 50_000  # five times the default, which most text outgrows
 _OPENINGS = ("Hello", " world", "\n x", "1")
 
 
@@ -46,6 +47,8 @@ class Vocabulary:
         backend = tokenizer.backend_tokenizer
         backend.no_truncation()
         backend.no_padding()
+        if resize_cache := getattr(backend.model, "_resize_cache", None):
+            resize_cache(_REMEMBERED_WORDS)
         adds_bos = backend.encode("a").ids[:1] == [base.bos_token_id]
         if chat_template or (has_chats and not base.chat_template):
             tokenizer.chat_template = read_template(chat_template or "chatml", adds_bos)
