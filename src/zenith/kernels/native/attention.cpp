@@ -13,6 +13,21 @@ constexpr int BLOCK = 64;  // queries, and keys
 constexpr int VECTORS = BLOCK / LANES;
 constexpr float HIDDEN = -1e30f;  // the score of a key that a query may not see
 
+constexpr int STRIP = 2 * TILE_ROWS;  // keys whose scores the backward pass holds at a time
+
+// A softmax weight from its logarithm to base 2. One that is about to be rounded to bf16 needs only a cubic.
+template <int PER>
+INLINE Vec two_to_the(Vec x) {
+#if defined(__AVX512BF16__)
+  if constexpr (PER == 2) {
+    const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    const Vec cubic = ((fraction * 0.07802452f + 0.22606716f) * fraction + 0.69583354f) * fraction + 0.99992522f;
+    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-100), _CMP_NLT_UQ), cubic, x);
+  }
+#endif
+  return exponential(x * float(M_LN2));
+}
+
 template <class T>
 struct Heads {  // [token, head, size], with tokens `stride` elements apart
   T* data;
@@ -30,11 +45,11 @@ struct Layout {
   std::vector<Block> blocks;
   std::vector<i64> first_blocks;  // of each sample, and the end
   i64 heads, kv_heads, size, padded, window;
-  float scale;
+  float scale, log2_scale;
 
   Layout(const i64* bounds, i64 samples, i64 heads, i64 kv_heads, i64 size, i64 window, double scale)
       : heads(heads), kv_heads(kv_heads), size(size), padded(round_up(size, TILE_COLUMNS)), window(window),
-        scale(scale) {
+        scale(scale), log2_scale(scale * M_LOG2E) {
     for (i64 sample = 0; sample < samples; sample++) {
       first_blocks.push_back(blocks.size());
       for (i64 token = bounds[sample]; token < bounds[sample + 1]; token += BLOCK)
@@ -51,10 +66,9 @@ struct Layout {
     return queries - position / BLOCK + std::max<i64>(0, position - window + 1) / BLOCK;
   }
 
-  // Hides the keys that lie after a query or beyond its window.
-  INLINE void mask(float* scores, i64 queries, i64 keys, i64 rows) const {
-    const i64 ahead = (queries - keys) * BLOCK;
-    if (ahead > 0 && ahead + BLOCK <= window) return;
+  // Hides the keys that lie after a query or beyond its window. The first query is `ahead` of the first key.
+  INLINE void mask(float* scores, i64 ahead, i64 rows) const {
+    if (ahead >= rows && ahead + BLOCK <= window) return;
     for (i64 key = 0; key < rows; key++)
       for (int at = 0; at < BLOCK; at += LANES) {
         const Ints distance = lane_numbers() + int(ahead + at - key);
@@ -96,7 +110,7 @@ struct Packer {
     for (i64 row = 0; row < BLOCK; row += PER)
       for (i64 at = 0; at < layout.padded; at += LANES) {
         Vec values[PER];
-        for (int i = 0; i < PER; i++) values[i] = fetch(from, block, head, row + i, at);
+        UNROLLED for (int i = 0; i < PER; i++) values[i] = fetch(from, block, head, row + i, at);
         store(to + row / PER * layout.padded + at, interleave(values));
       }
   }
@@ -109,7 +123,7 @@ struct Packer {
   }
 };
 
-// log_sums is [head, block, BLOCK].
+// log_sums is [head, block, BLOCK], to base 2.
 template <class T>
 void attention(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<T> out, float* log_sums,
                const Layout& layout) {
@@ -137,27 +151,27 @@ void attention(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<T> ou
       for (i64 seen = layout.first_visible(index); seen <= index; seen++) {
         const i64 rows = round_up(layout.blocks[seen].count, ROW_MULTIPLE);
         product<PER, false>(scores, {keys + (kv + seen) * words, padded / PER, 1}, queries, rows, BLOCK, depth);
-        layout.mask(scores, index, seen, rows);
+        layout.mask(scores, (index - seen) * BLOCK, rows);
         Vec top[VECTORS], shrink[VECTORS];
         std::copy_n(peak, VECTORS, top);
         for (i64 key = 0; key < rows; key++)
-          for (int i = 0; i < VECTORS; i++) top[i] = larger(top[i], load(scores + key * BLOCK + i * LANES));
-        for (int i = 0; i < VECTORS; i++) {
+          UNROLLED for (int i = 0; i < VECTORS; i++) top[i] = larger(top[i], load(scores + key * BLOCK + i * LANES));
+        UNROLLED for (int i = 0; i < VECTORS; i++) {
           shrink[i] = exponential((peak[i] - top[i]) * layout.scale);
           total[i] *= shrink[i];
           peak[i] = top[i];
         }
         for (i64 key = 0; key < rows; key += PER)
-          for (int i = 0; i < VECTORS; i++) {
+          UNROLLED for (int i = 0; i < VECTORS; i++) {
             Vec weight[PER];
-            for (int j = 0; j < PER; j++) {
-              weight[j] = exponential((load(scores + (key + j) * BLOCK + i * LANES) - top[i]) * layout.scale);
+            UNROLLED for (int j = 0; j < PER; j++) {
+              weight[j] = two_to_the<PER>((load(scores + (key + j) * BLOCK + i * LANES) - top[i]) * layout.log2_scale);
               total[i] += weight[j];
             }
             store(weights + key / PER * BLOCK + i * LANES, interleave(weight));
           }
         for (i64 at = 0; at < channels * BLOCK; at += BLOCK)
-          for (int i = 0; i < VECTORS; i++) store(mixed + at + i * LANES, load(mixed + at + i * LANES) * shrink[i]);
+          UNROLLED for (int i = 0; i < VECTORS; i++) store(mixed + at + i * LANES, load(mixed + at + i * LANES) * shrink[i]);
         product<PER, true>(mixed, {values + (kv + seen) * words, 1, padded}, weights, channels, BLOCK, rows / PER);
       }
       for (int i = 0; i < VECTORS; i++) {
@@ -165,7 +179,7 @@ void attention(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<T> ou
         const Vec inverse = 1 / total[i];
         for (i64 at = i * LANES; at < channels * BLOCK; at += BLOCK) store(mixed + at, load(mixed + at) * inverse);
         for (int lane = 0; lane < LANES; lane++)
-          log_sums[task * BLOCK + i * LANES + lane] = peak[i][lane] * layout.scale + std::log(total[i][lane]);
+          log_sums[task * BLOCK + i * LANES + lane] = peak[i][lane] * layout.log2_scale + std::log2(total[i][lane]);
       }
       transpose(scratch, mixed, padded, BLOCK);
       pack.unpack(out, scratch, layout.blocks[index], head, 1);
@@ -194,8 +208,8 @@ void attention_backward(Heads<const T> q, Heads<const T> k, Heads<const T> v, He
     }
     Scratch<float> queries(words), paired_queries(words), douts(words), paired_douts(words);
     Scratch<float> scratch(floats), dqueries(floats);
-    alignas(64) float scores[BLOCK * BLOCK], dweights[BLOCK * BLOCK], log_sum[BLOCK], expected[BLOCK];
-    alignas(64) float weights[BLOCK * BLOCK / PER], dscores[BLOCK * BLOCK / PER], paired_dscores[BLOCK * BLOCK / PER];
+    alignas(64) float scores[STRIP * BLOCK], dweights[STRIP * BLOCK], log_sum[BLOCK], expected[BLOCK];
+    alignas(64) float weights[STRIP * BLOCK / PER], dscores[STRIP * BLOCK / PER], paired_dscores[BLOCK * BLOCK / PER];
 #pragma omp for schedule(dynamic)
     for (i64 task = 0; task < samples * layout.heads; task++) {
       const i64 sample = task / layout.heads, head = task % layout.heads, kv = layout.kv_head(head) * blocks;
@@ -219,23 +233,27 @@ void attention_backward(Heads<const T> q, Heads<const T> k, Heads<const T> v, He
         for (i64 seen = layout.first_visible(index); seen <= index; seen++) {
           const i64 rows = round_up(layout.blocks[seen].count, ROW_MULTIPLE);
           const i64 packed = (kv + seen) * words, gradient = (head * blocks + seen) * floats;
-          product<PER, false>(scores, {keys + packed, padded / PER, 1}, queries, rows, BLOCK, depth);
-          product<PER, false>(dweights, {values + packed, padded / PER, 1}, douts, rows, BLOCK, depth);
-          layout.mask(scores, index, seen, rows);
-          for (i64 key = 0; key < rows; key += PER)
-            for (int at = 0; at < BLOCK; at += LANES) {
-              Vec dscore[PER];
-              for (int j = 0; j < PER; j++) {
-                const i64 row = (key + j) * BLOCK;
-                const Vec weight = exponential(load(scores + row + at) * layout.scale - load(log_sum + at));
-                dscore[j] = weight * (load(dweights + row + at) - load(expected + at));
-                store_operand<PER>(weights + row / PER, at, weight);
-                store_operand<PER>(dscores + row / PER, at, dscore[j]);
+          for (i64 first = 0; first < rows; first += STRIP) {
+            const i64 height = std::min<i64>(STRIP, rows - first), strip = packed + first * padded / PER;
+            product<PER, false>(scores, {keys + strip, padded / PER, 1}, queries, height, BLOCK, depth);
+            product<PER, false>(dweights, {values + strip, padded / PER, 1}, douts, height, BLOCK, depth);
+            layout.mask(scores, (index - seen) * BLOCK - first, height);
+            for (i64 key = 0; key < height; key += PER)
+              UNROLLED for (int at = 0; at < BLOCK; at += LANES) {
+                Vec dscore[PER];
+                UNROLLED for (int j = 0; j < PER; j++) {
+                  const i64 row = (key + j) * BLOCK;
+                  const Vec weight = two_to_the<PER>(load(scores + row + at) * layout.log2_scale - load(log_sum + at));
+                  dscore[j] = weight * (load(dweights + row + at) - load(expected + at));
+                  store_operand<PER>(weights + row / PER, at, weight);
+                  store_operand<PER>(dscores + row / PER, at, dscore[j]);
+                }
+                store(paired_dscores + (first + key) / PER * BLOCK + at, interleave(dscore));
               }
-              store(paired_dscores + key / PER * BLOCK + at, interleave(dscore));
-            }
-          product<PER, true>(dvalues + gradient, {weights, BLOCK / PER, 1}, paired_douts, rows, padded, query_words);
-          product<PER, true>(dkeys + gradient, {dscores, BLOCK / PER, 1}, paired_queries, rows, padded, query_words);
+            const i64 sums = gradient + first * padded;
+            product<PER, true>(dvalues + sums, {weights, BLOCK / PER, 1}, paired_douts, height, padded, query_words);
+            product<PER, true>(dkeys + sums, {dscores, BLOCK / PER, 1}, paired_queries, height, padded, query_words);
+          }
           product<PER, true>(dqueries, {paired_keys + packed, 1, padded}, paired_dscores, channels, BLOCK, rows / PER);
         }
         transpose(scratch, dqueries, padded, BLOCK);

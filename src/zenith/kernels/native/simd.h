@@ -45,7 +45,14 @@ struct bf16 {
   }
 
 INLINE Vec splat(float x) { return x - Vec{}; }
-INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+
+INLINE Vec larger(Vec a, Vec b) {
+#if defined(__AVX512F__)
+  return _mm512_max_ps(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
 
 INLINE Ints lane_numbers() {
   static constexpr int32_t counting[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

@@ -72,13 +72,16 @@ INLINE void multiply_tile(float* sums, bool add, const float* const (&rows)[ROWS
   Vec tile[ROWS * VECTORS] = {};
   auto place = [&](int i) LAMBDA_INLINE { return sums + i / VECTORS * stride + i % VECTORS * LANES; };
   if (add) {
-    UNROLLED for (int i = 0; i < ROWS * VECTORS; i++) tile[i] = load(place(i));
+    UNROLLED for (int i = 0; i < ROWS * VECTORS; i++) __builtin_prefetch(place(i), 1);
   }
   for (i64 at = 0; at < depth * step; at += step, right += stride) {
     UNROLLED for (int i = 0; i < ROWS * VECTORS; i++) {
       const Vec broadcast = (Vec)(*reinterpret_cast<const Word*>(rows[i / VECTORS] + at) + Words{});
       tile[i] = multiply_add<PER>(tile[i], broadcast, load(right + i % VECTORS * LANES));
     }
+  }
+  if (add) {
+    UNROLLED for (int i = 0; i < ROWS * VECTORS; i++) tile[i] += load(place(i));
   }
   UNROLLED for (int i = 0; i < ROWS * VECTORS; i++) store(place(i), tile[i]);
 }
@@ -93,10 +96,11 @@ struct Left {
 template <int PER, bool ADD>
 INLINE void product(float* out, Left left, const float* right, i64 rows, i64 columns, i64 depth) {
   auto strip = [&](auto height, i64 row) LAMBDA_INLINE {
-    const float* starts[height()];
-    UNROLLED for (int r = 0; r < height(); r++) starts[r] = left.words + (row + r) * left.row_stride;
+    constexpr int ROWS = decltype(height)::value;
+    const float* starts[ROWS];
+    UNROLLED for (int r = 0; r < ROWS; r++) starts[r] = left.words + (row + r) * left.row_stride;
     for (i64 column = 0; column < columns; column += TILE_COLUMNS)
-      multiply_tile<PER, height(), TILE_VECTORS>(out + row * columns + column, ADD, starts, left.depth_stride,
+      multiply_tile<PER, ROWS, TILE_VECTORS>(out + row * columns + column, ADD, starts, left.depth_stride,
                                                  right + column, columns, depth);
   };
   i64 row = 0;
