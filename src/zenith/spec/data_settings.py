@@ -43,11 +43,11 @@ class DataSettings(Settings):
     """Held-out data. Default: a share of train_data."""
     test_data: Locations = ()
     """Data that is measured once, at the end."""
-    eval_fraction: float | None = Field(None, ge=0, lt=1)
+    eval_fraction: float | None = Field(default=None, ge=0, lt=1)
     """The share of train_data to hold out. Default: a tenth, at least 8 samples and at most 256."""
     mock_data: bool = False
     """Train on random tokens in place of data, to try out memory and speed."""
-    max_seq_length: int | None = Field(None, ge=2)
+    max_seq_length: int | None = Field(default=None, ge=2)
     """The most tokens in a sample. Default: 2048 for chats, 512 for text, within the model's context."""
     system_prompt: str | None = None
     """A system message for the chats that have none."""
@@ -69,7 +69,7 @@ class DataSettings(Settings):
     """Read train_data while training, without a first pass. Needs max_steps."""
     use_quality_filter: bool = False
     """Drop training rows that score under min_quality_score, and exact and near duplicates."""
-    min_quality_score: float | None = Field(None, ge=0, le=1)
+    min_quality_score: float | None = Field(default=None, ge=0, le=1)
     """The lowest score that the quality filter keeps. Default: 0.6."""
     use_curriculum: bool = False
     """Go through each epoch from easy samples to hard ones, in four stages."""
