@@ -192,6 +192,15 @@ def test_a_tied_head_and_new_tokens_survive_every_format(method, recipe, tmp_pat
     )
 
 
+def test_an_adapter_with_new_tokens_is_not_offered_for_the_untouched_base(recipe, tmp_path, capsys):
+    zenith.export(save_tiny(tmp_path / "hf", "llama", chat=False), to="gguf", output=tmp_path / "base.gguf")
+    assert run(["train", *flags_of(recipe.but(base_model=tmp_path / "base.gguf", use_qlora=True))]) == 0
+    assert "gguf-lora" not in capsys.readouterr().out
+    assert "<|im_end|>" in (Path(recipe.output_dir) / "Modelfile").read_text()
+    with pytest.raises(InputError, match=r"adds tokens.*--to gguf"):
+        zenith.export(recipe.output_dir, to="gguf-lora", output=tmp_path / "lora.gguf")
+
+
 def test_llama_3_s_rope_tensor_comes_back_as_parameters_in_both_layouts(tmp_path):
     scaling = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     scaling["original_max_position_embeddings"] = 32

@@ -64,8 +64,10 @@ def export(
 
 def _write_adapter(name: str, destination: Path, quant: Quant) -> Export:
     model = open_adapter(name)
-    write_lora(plan_gguf(model), destination, quant)
     base = open_model(model.name, model.revision)
+    if model.config.get("vocab_size") != base.config.get("vocab_size"):
+        raise InputError(f"{name} adds tokens that its base has no rows for. Export it with --to gguf.")
+    write_lora(plan_gguf(model), destination, quant)
     if model.quantized == "on_load":
         logger.warning(
             "The adapter trained on a 4-bit copy of its base, so on any other it differs a little."

@@ -3,6 +3,7 @@
 import shlex
 import textwrap
 from collections.abc import Iterator
+from json import loads
 from pathlib import Path
 from typing import Annotated
 
@@ -76,11 +77,16 @@ def _report(summary: Summary, run: Path) -> Iterator[str]:
         yield f"  zenith export {folder} --to ollama --output {shlex.quote(str(run / 'ollama'))}"
     for_ollama = run if summary.gguf else run / "ollama"
     yield f"  ollama create my-model -f {shlex.quote(str(for_ollama / 'Modelfile'))}"
-    if summary.gguf and "adapter" in summary.outputs:
+    if summary.gguf and "adapter" in summary.outputs and not _trains_tokens(run / "adapter"):
         adapter = shlex.quote(str(run / "adapter.gguf"))
         yield "Or keep the base untouched, and all of the gain, with the adapter beside it:"
         yield f"  zenith export {folder} --to gguf-lora --output {adapter}"
         yield f"  llama-cli -m BASE.gguf --lora {adapter}"
+
+
+def _trains_tokens(adapter: Path) -> bool:
+    """Then it needs its own template and stop token, which an untouched base does not have."""
+    return bool(loads((adapter / "adapter_config.json").read_bytes()).get("trainable_token_indices"))
 
 
 def _gguf_choice(gguf: Export) -> Iterator[str]:

@@ -1,3 +1,4 @@
+import weakref
 from dataclasses import replace
 
 import gguf
@@ -126,6 +127,19 @@ def test_a_sliding_window_that_llama_cpp_lacks_limits_the_context(tmp_path, capl
 def test_what_llama_cpp_would_compute_differently_is_refused(family, settings, cause):
     with pytest.raises(InputError, match=f"cannot go to GGUF.*{cause}.*--to hf"):
         plan_gguf(as_stored(random_model(family, **settings)))
+
+
+@pytest.mark.parametrize("quant", ["f32", "q8_0"])
+def test_one_tensor_at_a_time_is_in_memory(quant, tmp_path):
+    stored, alive = as_stored(random_model()), weakref.WeakValueDictionary()
+
+    def read(name):
+        assert not alive
+        alive[name] = weight = stored.weights[name].clone()
+        return weight
+
+    path = as_gguf(replace(stored, weights=LazyWeights(lambda: stored.weights.shapes, read)), tmp_path, quant)
+    assert len(read_contents(path).tensors) == len(stored.weights)
 
 
 def test_a_failed_export_leaves_the_old_file_and_nothing_else(tmp_path):

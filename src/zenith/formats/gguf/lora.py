@@ -21,23 +21,21 @@ from zenith.spec.exports import Quant
 _EMBEDDING = "model.embed_tokens"
 
 
-def lora_obstacle(model: StoredModel) -> str | None:
-    """Why llama.cpp could not apply this model's adapter, if it could not."""
-    if model.adapter is None:
-        return "it has no adapter"
-    if "lm_head.weight" not in model.weights and {_EMBEDDING, "lm_head"} & _layers(model.adapter):
-        return "its adapter changes an embedding that is also the head, which llama.cpp cannot apply"
-    return None
-
-
 def write_lora(plan: GgufPlan, path: Path, quant: Quant) -> None:
     model, adapter = plan.model, plan.model.adapter
-    if (obstacle := lora_obstacle(model)) or adapter is None:
-        raise InputError(f"{model.name} cannot go to gguf-lora: {obstacle}. Export it with --to gguf.")
+    assert adapter is not None
+    layers = sorted({*adapter.factors, *adapter.token_rows})
+    if plan.config["tie_word_embeddings"] and {_EMBEDDING, "lm_head"} & set(layers):
+        raise InputError(
+            "The adapter changes an embedding that is also the head, which llama.cpp cannot apply to a base. "
+            "Export it with --to gguf."
+        )
     layout = {place.name: place for place in places(plan.config)}
     tensors = []
-    for layer in sorted(_layers(adapter)):
-        place = layout[f"{layer}.weight"]
+    for layer in layers:
+        place = layout.get(f"{layer}.weight")
+        if place is None or not _fits(adapter, layer, place):
+            raise InputError(f"The adapter's layer {layer} does not fit {model.name}. Is it the right base?")
         changes = list(_changes(model, adapter, layer, place))
         a, b = torch.cat([a for a, _ in changes]), torch.cat([b for _, b in changes], dim=1)
         if layer == _EMBEDDING:  # llama.cpp looks a token's row up in the first factor
@@ -58,8 +56,11 @@ def write_lora(plan: GgufPlan, path: Path, quant: Quant) -> None:
     write_contents(path, typed(metadata), tensors)
 
 
-def _layers(adapter: Adapter) -> set[str]:
-    return {*adapter.factors, *adapter.token_rows}
+def _fits(adapter: Adapter, layer: str, place: Place) -> bool:
+    if layer not in adapter.factors:
+        return True
+    a, b = adapter.factors[layer]
+    return (len(b), a.shape[1]) == place.shape
 
 
 def _changes(

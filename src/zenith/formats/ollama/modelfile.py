@@ -106,13 +106,15 @@ def _template(model: StoredModel, origin: Origin | None, built_in_system: str | 
 def _parameters(plan: GgufPlan, origin: Origin | None, trained_length: int) -> dict[str, Any]:
     model = plan.model
     context = plan.metadata[plan.metadata["general.architecture"].value + ".context_length"].value
-    # Ollama's own default penalises repetition, which would change the trained answers.
-    parameters: dict[str, Any] = dict(origin.parameters) if origin else {"repeat_penalty": 1.0}
-    parameters |= {
+    parameters: dict[str, Any] = {
         theirs: model.generation_config[ours]
         for ours, theirs in SAMPLING.items()
         if model.generation_config.get(ours) is not None
     }
+    if origin:
+        parameters |= origin.parameters
+    else:  # Ollama's own default penalises repetition, which would change the trained answers
+        parameters.setdefault("repeat_penalty", 1.0)
     parameters["num_ctx"] = max(
         parameters.get("num_ctx", min(context, _CONTEXT)), min(context, trained_length)
     )
