@@ -127,7 +127,7 @@ def main() -> None:
     parser.add_argument("--items", type=int, default=100)
     parser.add_argument("--slice", type=int, default=20)
     parser.add_argument("--harness_precision", default="float32")
-    parser.add_argument("--harness_batch_size", type=int, default=4)
+    parser.add_argument("--harness_batch_size", type=int, default=20)
     parser.add_argument("--turn", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.turn:

@@ -1,5 +1,6 @@
 import json
 import logging
+import weakref
 from pathlib import Path
 
 import pytest
@@ -150,6 +151,30 @@ def test_a_baseline_is_compared_item_by_item(tiny_llama, sums, tmp_path):
     assert 0 < result.baseline.difference_interval[0] < result.baseline.difference
     itself = score("gsm8k", sums, tiny_llama, baseline=tiny_llama, output_dir=tmp_path, **QUICK).baseline
     assert itself.difference_interval[0] < itself.difference == 0 < itself.difference_interval[1]
+
+
+def test_the_model_leaves_memory_before_the_baseline_loads(tiny_llama, sums, tmp_path, monkeypatch):
+    loaded, load_model = [], examinee.load_model
+
+    def load_alone(*arguments):
+        assert not any(weight() is not None for weight in loaded)
+        model = load_model(*arguments)
+        loaded.append(weakref.ref(next(model.parameters())))
+        return model
+
+    monkeypatch.setattr(examinee, "load_model", load_alone)
+    other = save_tiny(tmp_path / "other", "qwen2")
+    score("gsm8k", sums, tiny_llama, baseline=other, limit=1, output_dir=tmp_path, **QUICK)
+    assert len(loaded) == 2
+
+
+@pytest.mark.parametrize(("memory", "sizes"), [("1GB", {64}), ("2MB", range(5, 30))])
+def test_the_batch_is_as_large_as_memory_allows(memory, sizes, tiny_llama, sums, tmp_path, monkeypatch):
+    chosen, write_replies = [], examinee.write_replies
+    monkeypatch.setattr(examinee, "write_replies", lambda *x: chosen.append(x[2]) or write_replies(*x))
+    monkeypatch.setenv("ZENITH_MEMORY", memory)
+    score("gsm8k", sums, tiny_llama, limit=2, output_dir=tmp_path, **QUICK)
+    assert chosen[0] in sizes
 
 
 def test_a_short_context_gets_fewer_shots_unless_they_were_asked_for(tiny_llama, tmp_path, caplog, asked):

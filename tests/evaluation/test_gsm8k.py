@@ -24,6 +24,7 @@ RIGHT = [
     ("She has 18.\nQ: And Tom?\nA: 5", "18"),
     ("She has 18.\n**Problem 2:** Tom has 5.", "18"),
     ("Question: What are 9 twos?\nAnswer: 18", "18"),
+    ("Let us see.\n**Question:** What are 9 twos?\nThey are 18.", "18"),
     ("#### 1. Count the eggs\n9 eggs\n#### 2. Sell them\nShe makes 18 dollars.", "18"),
     ("#### 18 dollars, over 7 days", "18"),
     ("So she makes \\(\\boxed{\\$1{,}200}\\) in 7 days.", "1200"),

@@ -45,27 +45,22 @@ def score_benchmarks(model: str | None, settings: BenchmarkSettings) -> dict[str
     _notice_idle_settings(model, settings)
     paths = parse_paths(settings.benchmark_data, settings.benchmarks)
     data: dict[str, BenchmarkData] = {name: BenchmarkData.load(name, paths) for name in settings.benchmarks}
-    run = _run_of(model) if model else None
+    run, baseline = _run_of(model) if model else None, settings.baseline or ""
     with ExitStack() as judges:
         exams = {name: _exam(each, settings, judges) for name, each in data.items()}
         ours = _candidates(model, exams, data, settings)
-        theirs = _candidates(settings.baseline, exams, data, settings) if settings.baseline else None
+        theirs = _candidates(baseline, exams, data, settings) if baseline else {}
         folder = _replies_folder(settings.output_dir, run)
         seen = _search_training_data(run, exams) if run else {}
-
-        def sit(candidates: dict[str, Candidate]) -> Iterator[tuple[str, _Result]]:
-            for name in exams:  # Each is let go, and with the last its model: one is in memory at a time.
-                yield name, _sit(exams[name], candidates.pop(name), data[name], folder, settings)
-
         results, scores = {}, {}
-        for name, result in sit(ours):
-            results[name] = result
-            scores[name] = _flagged(result, exams[name], seen.get(name))
+        # Each candidate is let go once it has sat, and with the last its model, before the baseline loads.
+        for name, exam in exams.items():
+            results[name] = _sit(exam, ours.pop(name), data[name], folder, settings)
+            scores[name] = _flagged(results[name], exam, seen.get(name))
             _add_to_run(run, name, scores[name])
-        for name, result in sit(theirs) if theirs else ():
-            scores[name] = replace(
-                scores[name], baseline=_compare(results[name], result, settings.baseline or "")
-            )
+        for name in list(theirs):
+            other = _sit(exams[name], theirs.pop(name), data[name], folder, settings)
+            scores[name] = replace(scores[name], baseline=_compare(results[name], other, baseline))
             _add_to_run(run, name, scores[name])
     logger.info("The replies and their marks are in %s.", folder)
     return scores
@@ -126,8 +121,11 @@ def _candidates(
         return {name: Completions.read(file, exam, "plain" if is_plain else "chat", len(data[name].items))}
     # Scoring completions needs no torch, which takes seconds to load.
     from zenith.evaluation.examinee import Examinee
+    from zenith.kernels.devices import choose_kernels
+    from zenith.planning.machine import this_machine
 
-    examinee = Examinee(model, settings)
+    kernels = choose_kernels(settings)
+    examinee = Examinee(model, settings, kernels, this_machine(kernels).free)
     return {name: examinee.sit(exam, data[name]) for name, exam in exams.items()}
 
 

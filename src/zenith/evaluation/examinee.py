@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import psutil
 import torch
 
 from zenith.corpus.chat_format import prompt_ids
@@ -19,8 +18,8 @@ from zenith.formats.source import open_model
 from zenith.formats.stored import stop_ids
 from zenith.inference.batching import Request, common_opening, write_replies
 from zenith.inference.generation import Decoding, decode, decode_after
-from zenith.kernels.devices import choose_kernels
 from zenith.kernels.paged import PAGE
+from zenith.kernels.plain import Kernels
 from zenith.model.cache import bytes_per_token
 from zenith.model.language_model import LanguageModel
 from zenith.spec.benchmark_settings import BenchmarkSettings
@@ -36,9 +35,10 @@ _LARGEST_BATCH = 64
 class Examinee:
     """Its weights load at the first reply that is not saved already."""
 
-    def __init__(self, name: str, settings: BenchmarkSettings) -> None:
-        self.name, self._settings = name, settings
-        self.stored, self.kernels = open_model(name), choose_kernels(settings)
+    def __init__(self, name: str, settings: BenchmarkSettings, kernels: Kernels, memory: int) -> None:
+        """`memory` is the bytes that its weights and its KV cache may take."""
+        self.name, self.stored, self.kernels = name, open_model(name), kernels
+        self._settings, self._memory = settings, memory
         self.tokenizer = self.stored.tokenizer
         self.context = context_length_of(self.stored.config) or 1 << 30
         if settings.prompt_format == "chat" and not self.tokenizer.chat_template:
@@ -82,12 +82,10 @@ class Examinee:
 
     def batch_size(self, requests: Sequence[Request]) -> int:
         """As many as half of the free memory holds, if every reply ran to its limit."""
-        shape, device = shape_of(self.stored.config), self.model.kernels.device
+        shape = shape_of(self.stored.config)
         if self._settings.batch_size or shape is None:  # other families read one sequence at a time
             return self._settings.batch_size or 1
-        free = (
-            torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
-        )
+        free = self._memory - sum(weight.nbytes for weight in self.model.parameters())
         shared = len(common_opening([request.prompt for request in requests]))
         tokens = max(len(each.prompt) + each.decoding.max_new_tokens for each in requests) - shared + 2 * PAGE
         return max(1, min(_LARGEST_BATCH, free // 2 // (tokens * bytes_per_token(shape, self.kernels.dtype))))
@@ -148,9 +146,8 @@ class Sitting:
         if not asked:
             return
         requests = list(map(self._request, asked))
-        for written in write_replies(
-            examinee.model, requests, examinee.batch_size(requests), self._has_stopped
-        ):
+        batch_size = examinee.batch_size(requests)
+        for written in write_replies(examinee.model, requests, batch_size, self._has_stopped):
             prompt = requests[written.index].prompt
             text = decode_after(examinee.tokenizer, prompt, written.tokens)
             if decode(examinee.tokenizer, prompt[-8:]).rstrip().endswith("<think>"):
@@ -162,15 +159,13 @@ class Sitting:
         if self.temperature:
             generator = torch.Generator().manual_seed(int(digest([self.seed, slot]), 16))
         room = min(self.max_new_tokens, self.examinee.context - len(prompt))
-        return Request(
-            prompt, Decoding(stop_ids(self.examinee.stored), room, self.temperature, _TOP_P, generator)
-        )
+        stops = stop_ids(self.examinee.stored)
+        return Request(prompt, Decoding(stops, room, self.temperature, _TOP_P, generator))
 
     def _has_stopped(self, prompt: Sequence[int], reply: list[int]) -> bool:
         stops = self.exam.benchmark.protocols[self.form].stops
         if not stops:
             return False
-        ending = decode(
-            self.examinee.tokenizer, reply[-max(map(len, stops)) :]
-        )  # a token is a character or more
+        longest = max(map(len, stops))  # in characters, so in tokens at most
+        ending = decode(self.examinee.tokenizer, reply[-longest:])
         return any(stop in ending for stop in stops)

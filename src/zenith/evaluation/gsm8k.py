@@ -24,16 +24,16 @@ _NUMBER = (
     r"((?:(?<![\w)])-)?\$?(?:(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|(?<![\w.])\.[0-9]+))"
 )
 _DECORATION = r"[\s*$(:]{0,20}"
+_ENDS_THE_SUM = r"(?! *[-+*/x=] *\$?[0-9])"
 _MARKED = re.compile(rf"####{_DECORATION}(?>{_NUMBER})(?![.):] +\S)")  # but no heading such as #### 1. Eggs
 _WEAKER_SIGNS = (  # of which the last match counts
     re.compile(rf"\\boxed\{{[^0-9{{}}]{{0,20}}?(?:\\text\w*\{{)?{_NUMBER}"),
-    re.compile(
-        rf"(?:answer is|final answer){_DECORATION}(?>{_NUMBER})(?! *[-+*/x=] *\$?[0-9])", re.IGNORECASE
-    ),
+    re.compile(rf"(?:answer is|final answer){_DECORATION}(?>{_NUMBER}){_ENDS_THE_SUM}", re.IGNORECASE),
     re.compile(_NUMBER),
 )
 _SPELLINGS = {"\u2212": "-", "\\$": "$", "{,}": ",", ",\\!": ",", "\\,": ",", "\\(": "("}
-_NEXT_QUESTION = re.compile(r"Question:|^[ *#]*(?:Q|Question|Problem)(?: [0-9]+)?\**:", re.MULTILINE)
+_HEADING = re.compile(r"^[ *#]*(?:Q|Question|Problem)(?: [0-9]+)?\**:", re.MULTILINE)
+_AS_PROMPTED = re.compile(r"(?<=\s)Question: ")
 
 
 class Gsm8k(Benchmark):
@@ -62,10 +62,10 @@ class Gsm8k(Benchmark):
 
 
 def first_exchange(reply: str) -> str:
-    """Up to a question that the model invents. One at the very start only repeats what was asked."""
-    reply = reply.strip()
-    label = _NEXT_QUESTION.match(reply)
-    invented = _NEXT_QUESTION.search(reply, label.end() if label else 0)
+    """Up to a question that the model invents. A heading before any digit only repeats what was asked."""
+    reply = _AS_PROMPTED.split(reply.strip(), maxsplit=1)[0]
+    digit = re.search("[0-9]", reply)
+    invented = digit and _HEADING.search(reply, digit.start())
     return reply[: invented.start()] if invented else reply
 
 
