@@ -1,8 +1,8 @@
 """Plans short runs, makes each in a process of its own, and compares peak memory and time.
 
-    python benchmarks/plan_accuracy.py [--only 1 2 3] [--steps 3]
+    python benchmarks/plan_accuracy.py [--only 1 2 3] [--steps 5]
 
-Memory is the process's peak resident size, so a GGUF's mapped bytes are added to the plan's figure. The whole
+Memory is the process's peak resident size, so mapped_bytes are added to the plan's figure. The whole
 time runs from the line with the plan to the summary. Exits with 1 if any figure is out of bounds.
 """
 
@@ -99,7 +99,7 @@ def compare(settings: dict[str, Any], scratch: Path) -> list[tuple[float, float,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", type=int, default=range(1, len(RUNS) + 1), help="runs, from 1")
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=5)
     options = parser.parse_args()
     print("| Run | Memory in GB, planned / measured | Seconds a step | Seconds in all |\n|---|---|---|---|")
     within = True

@@ -93,11 +93,11 @@ def test_without_data_there_is_memory_and_no_length():
 
 def test_the_parts_of_a_32b_model_by_hand():
     def parts(**settings):
-        return zenith.plan(GUIDE.but(**settings), hardware="10TB").memory
+        return zenith.plan(GUIDE.but(global_batch_size=2, **settings), hardware="10TB").memory
 
     total, tables = 32_763_876_352, 2 * 152_064 * 5120
     assert parts()["optimizer"] == 8 * total
-    assert parts()["gradients"] == pytest.approx(4 * total, rel=0.04)
+    assert parts()["gradients"] == pytest.approx(4 * total, rel=0.1)
     assert parts(optimizer="muon")["optimizer"] == pytest.approx(4 * (total + tables), rel=1e-4)
     assert parts(use_lora=True)["weights"] == pytest.approx(2 * total, rel=0.02)
     assert parts(use_qlora=True)["weights"] == pytest.approx(

@@ -42,3 +42,10 @@ def test_a_missing_device_is_refused():
     absent = "mps" if torch.cuda.is_available() else "cuda"
     with pytest.raises(InputError, match=f"device is {absent}"):
         choose_kernels(MachineSettings(device=absent))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands a parent's peak down")
+def test_peak_memory_is_not_that_of_the_parent_process():
+    ballast = torch.ones(2**28)
+    script = "import torch, zenith.kernels.devices as d; print(d.peak_memory(torch.device('cpu')))"
+    assert 50e6 < int(subprocess.check_output([sys.executable, "-c", script])) < ballast.nbytes

@@ -82,7 +82,7 @@ def _of_room(forecast: Forecast) -> Iterator[str]:
     job, needed = forecast.job, forecast.fit.memory.total
     if forecast.fit.fits and needed > job.machine.free:
         yield f"The run needs {size_text(needed)}, and other programs leave it {size_text(job.machine.free)}."
-    elif forecast.fit.fits and needed + mapped_bytes(job) > job.machine.free:
+    elif forecast.fit.fits and job.model.in_blocks and needed + mapped_bytes(job) > job.machine.free:
         yield "The base's file does not fit in memory beside the run, so each pass will read it from disk."
     if forecast.left_to_export:
         size = size_text(forecast.left_to_export)

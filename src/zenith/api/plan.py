@@ -208,7 +208,8 @@ def _obstacle(asked: Job, forecast: Forecast) -> str | None:
     layout, nearest = asked.layout, forecast.job.layout.describe() or "one device"
     if layout.group <= layout.devices:
         return None if forecast.fit.fits else shortfall(forecast)
-    too_few = f"{layout.describe()} needs {layout.group} devices, not {layout.devices}"
-    return f"{too_few}. The figures are for {nearest}, where " + (
-        "it would fit" if forecast.fit.fits else shortfall(forecast)
+    there = "it would fit" if forecast.fit.fits else shortfall(forecast)
+    return (
+        f"{layout.describe()} needs {layout.group} devices, not {layout.devices}. "
+        f"The figures are for {nearest}, where {there}"
     )

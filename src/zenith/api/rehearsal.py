@@ -1,4 +1,4 @@
-"""Times the real training code on a miniature of the model, for a second or two.
+"""Times the real training code on a miniature of the model, for a few seconds.
 
 The miniature has the model's width, and the same share of its layers as of its vocabulary. So it spends its
 time as the model does, and the time scales with the arithmetic.
@@ -35,8 +35,8 @@ from zenith.spec.sample import NO_TARGET, Sample
 from zenith.training.optimizer import Optimizer
 from zenith.training.step import Packing, accumulate_gradients
 
-_ROUNDS = 3  # after one to warm up
 _REPLY_TOKENS = 6
+_CLAIMED_BYTES = 1 << 27  # to time how fast the system hands out memory
 _SMALLEST_VOCABULARY = 512
 _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _CARRIED_OVER = {"optimizer", "lora_dropout", "grad_clip", "weight_decay"}
@@ -52,52 +52,69 @@ class _Budget:
 _CPU, _ACCELERATOR = _Budget(1.2e11, 60e6, 2048), _Budget(1e13, 300e6, 16_384)
 
 
+@dataclass(frozen=True)
+class _Timings:
+    """In seconds."""
+
+    first_pass: float  # of a step: it also casts the new weights
+    later_pass: float
+    update: float
+    evaluation: float  # of one pass
+    reply_token: float
+
+
 def rehearse(job: Job, fit: Fit, config: Mapping[str, Any], kernels: Kernels) -> Pace:
-    budget = _CPU if job.machine.is_cpu else _ACCELERATOR
+    budget, adapts = _CPU if job.machine.is_cpu else _ACCELERATOR, job.recipe.adapts
     mean = job.data.train.like(1)
     length = max(2, min(round(mean.tokens), budget.length))
     count = max(1, round(job.rank_samples / job.passes(fit.limit)))
-    flops = Work.of(job.model, Load.of_text(count * length, length), job.recipe.adapts).training(
-        fit.checkpointing
-    )
+    flops = Work.of(job.model, Load.of_text(count * length, length), adapts).training(fit.checkpointing)
     share = min(1, budget.flops / flops, budget.parameters / job.model.parameters)
-    prepared = _prepare(job, _miniature(config, job, share), length, fit.checkpointing)
-    miniature = inventory_of(prepared.recipe, prepared.base)
-    samples = [_with_targets(x, mean.targets / mean.tokens) for x in next(prepared.corpus.steps(count))]
-    work, larger = (
-        Work.of(miniature, Load.of(samples), job.recipe.adapts),
-        job.model.active / miniature.active,
-    )
-    trainable = miniature.adapter if job.recipe.adapts else miniature.parameters
 
+    prepared = _prepare(job, _miniature(config, job, share), length, fit.checkpointing)
+    samples = [_with_targets(x, mean.targets / mean.tokens) for x in next(prepared.corpus.steps(count))]
     model, loading = _load(prepared, job, kernels)
-    optimizer = Optimizer(model.trainable(), prepared.recipe)
-    packing = Packing(PassLimit(count * length, model.samples_per_pass), kernels.device, seed=0)
+    with keeping_freed_memory():
+        claiming = _seconds(lambda: torch.ones(_CLAIMED_BYTES // 4, device=kernels.device), kernels)
+        timings = _time(model, Optimizer(model.trainable(), prepared.recipe), samples)
+
+    miniature = inventory_of(prepared.recipe, prepared.base)
+    work, larger = Work.of(miniature, Load.of(samples), adapts), job.model.active / miniature.active
+    once_a_step = max(0, timings.update + timings.first_pass - timings.later_pass)
+    return Pace(
+        per_step=once_a_step * job.trainable / (miniature.adapter if adapts else miniature.parameters),
+        per_training_flop=timings.later_pass / work.training(fit.checkpointing),
+        per_forward_flop=timings.evaluation / work.forward,
+        per_reply_token=timings.reply_token * larger,
+        starting=loading * larger + claiming * (fit.memory.total - fit.memory.runtime) / _CLAIMED_BYTES,
+    )
+
+
+def _time(model: LanguageModel, optimizer: Optimizer, samples: list[Sample]) -> _Timings:
+    tokens = sum(map(len, samples))
+    packing = Packing(PassLimit(tokens, model.samples_per_pass), model.kernels.device, seed=0)
 
     def one_pass() -> None:
-        accumulate_gradients(model, packing.passes(1, samples), count * length)
+        accumulate_gradients(model, packing.passes(1, samples), tokens)
 
     def update() -> None:
         optimizer.clip_gradients()
         optimizer.step(1e-5)
         optimizer.zero_grad()
 
-    with keeping_freed_memory():
-        rounds = [
-            [_seconds(part, kernels) for part in (one_pass, one_pass, update)] for _ in range(1 + _ROUNDS)
-        ]
-        forward = min(_seconds(lambda: measure(model, samples, packing.limit), kernels) for _ in range(2))
-        prompts, decoding = [samples[0].input_ids[:1].tolist()] * 3, Decoding((), _REPLY_TOKENS)
-        replying = min(_seconds(lambda: complete(model, prompts, decoding), kernels) for _ in range(2))
-    first, later, updating = map(statistics.median, zip(*rounds[1:], strict=True))
-    # A step's first pass also casts the new weights. The later ones add to gradients that are there already.
-    return Pace(
-        per_step=max(0, updating + first - later) * job.trainable / trainable,
-        per_training_flop=later / work.training(fit.checkpointing),
-        per_forward_flop=forward / work.forward,
-        per_reply_token=replying / _REPLY_TOKENS * larger,
-        loading=loading * larger,
-    )
+    def evaluation() -> None:
+        measure(model, samples, packing.limit)
+
+    def reply() -> None:
+        complete(model, [[0], [1], [2]], Decoding((), _REPLY_TOKENS))
+
+    def medians(*parts: Callable[[], None], rounds: int) -> list[float]:
+        seconds = [[_seconds(part, model.kernels) for part in parts] for _ in range(1 + rounds)]
+        return [statistics.median(each) for each in zip(*seconds[1:], strict=True)]  # the first warms up
+
+    first, later, updating = medians(one_pass, one_pass, update, rounds=3)
+    evaluating, replying = medians(evaluation, reply, rounds=1)
+    return _Timings(first, later, updating, evaluating, replying / _REPLY_TOKENS)
 
 
 def _miniature(config: Mapping[str, Any], job: Job, share: float) -> dict[str, Any]:
@@ -109,6 +126,7 @@ def _miniature(config: Mapping[str, Any], job: Job, share: float) -> dict[str, A
         for key, value in (config.get("text_config") or config).items()
     }
     keys |= {key: layers for key in _LAYER_COUNTS if key in keys}
+    keys |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))  # their rows may be cut
     cut = 1
     if shape:
         cut = math.gcd(shape.kv_heads, 2 ** round(math.log2(max(1, 1 / (share * model.layers)))))
@@ -135,10 +153,9 @@ def _load(prepared: Preparation, job: Job, kernels: Kernels) -> tuple[LanguageMo
     weights = dict(prepared.base.weights)
     if not job.recipe.architecture and (job.model.in_blocks or not job.recipe.use_qlora):
         started = time.perf_counter()
-    base = replace(
-        prepared.base, weights=LazyWeights(lambda: prepared.base.weights.shapes, weights.__getitem__)
-    )
-    return load_trainee(replace(prepared, base=base), kernels).model, time.perf_counter() - started
+    drawn = LazyWeights(lambda: prepared.base.weights.shapes, weights.__getitem__)
+    trainee = load_trainee(replace(prepared, base=replace(prepared.base, weights=drawn)), kernels)
+    return trainee.model, time.perf_counter() - started
 
 
 def _with_targets(sample: Sample, share: float) -> Sample:

@@ -57,7 +57,8 @@ def _rows(plan: "Plan") -> Iterator[str]:
         f"gradient checkpointing {'on' if plan.gradient_checkpointing else 'off'}",
         "Memory": f"{size_text(plan.memory_bytes)} of {size_text(plan.device_memory_bytes)}{each}{estimate}",
         **{f"  {part}": f"{size_text(size):>9}" for part, size in plan.memory.items() if size},
-        "Mapped": plan.mapped_bytes and f"{size_text(plan.mapped_bytes)} more, which stay in the base's file",
+        "Mapped": plan.mapped_bytes
+        and f"{size_text(plan.mapped_bytes)} more in mapped files, which can be paged out",
         "Disk": f"up to {size_text(plan.checkpoint_bytes)} of checkpoints, "
         f"and {size_text(plan.output_bytes)} for the result",
         "Time": plan.step_seconds and _time(plan.step_seconds, plan.seconds) + estimate,

@@ -1,8 +1,10 @@
 """Looks at the machine and chooses the device, the precision and the kernels."""
 
 import logging
+import re
 import resource
 import sys
+from pathlib import Path
 
 import torch
 
@@ -47,6 +49,10 @@ def peak_memory(device: torch.device) -> int:
     """In bytes: PyTorch's share of a CUDA device, or else this process's resident memory."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
+    # Linux's getrusage would count the process that started this one, as it was at the fork.
+    status = Path("/proc/self/status")
+    if status.exists() and (peak := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
+        return int(peak[1]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

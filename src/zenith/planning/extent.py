@@ -26,10 +26,8 @@ class Load:
         if isinstance(samples, Samples):
             lengths, targets = samples.entries["length"].astype(float), samples.target_count
         else:
-            lengths, targets = (
-                np.array([len(x) for x in samples], float),
-                sum(x.target_count for x in samples),
-            )
+            lengths = np.array([len(sample) for sample in samples], float)
+            targets = sum(sample.target_count for sample in samples)
         return cls(len(lengths), float(lengths.sum()), targets, float(lengths @ lengths))
 
     @classmethod
@@ -58,15 +56,8 @@ class Extent:
         held_out, test = Load.of(corpus.held_out), Load.of(corpus.test)
         if isinstance(train := corpus.train, Samples) and corpus.size:
             median = int(np.median(train.entries["length"]))
-            return cls(
-                Load.of(train),
-                True,
-                held_out,
-                "eval_data" not in corpus.prepared,
-                test,
-                median,
-                corpus.longest,
-            )
+            split_off = "eval_data" not in corpus.prepared
+            return cls(Load.of(train), True, held_out, split_off, test, median, corpus.longest)
         specimen = next(corpus.steps(64))
         median = int(np.median([len(sample) for sample in specimen]))
         return cls(Load.of(specimen), False, held_out, False, test, median, corpus.longest)
@@ -90,13 +81,15 @@ class Extent:
         """Of train_data, before any is held out."""
         return round(self.train.tokens + self.held_out.tokens * self.split_off) if self.is_whole else None
 
+    @property
+    def is_uniform(self) -> bool:
+        """As windows of text are: all of one length, but for the last."""
+        return self.typical == self.longest and self.train.tokens > self.longest * (self.train.samples - 1)
+
     def step_tokens(self, size: int) -> int:
-        """On average; exactly, where the samples are windows of text."""
+        """On average, unless the samples are uniform."""
         size = min(size, self.samples or size)
-        are_windows = (
-            self.train.tokens > self.typical * (self.train.samples - 1) and self.typical == self.longest
-        )
-        return size * self.typical if are_windows else round(self.train.like(size).tokens)
+        return size * self.longest if self.is_uniform else round(self.train.like(size).tokens)
 
     def trained(self, steps: int, size: int) -> Load:
         """An epoch's last step takes what is left of it."""

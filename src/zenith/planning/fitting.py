@@ -22,7 +22,8 @@ class Fit:
 def fit(job: Job) -> Fit:
     """The fastest way that leaves headroom, or else the leanest. A step has the same samples in each."""
     limits, asked = list(_limits(job)), job.recipe.gradient_checkpointing
-    ways = [(limit, choice) for choice in ((False, True) if asked is None else (asked,)) for limit in limits]
+    choices = (False, True) if asked is None and job.model.can_recompute else (bool(asked),)
+    ways = [(limit, choice) for choice in choices for limit in limits]
     chosen, memory = ways[-1], memory_of(job, *ways[-1])
     for way in ways if memory.total <= job.machine.memory else ():
         needed = memory_of(job, *way)

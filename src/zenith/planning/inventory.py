@@ -38,11 +38,13 @@ class Inventory:
     hidden_matrices: int  # those that Muon takes
     largest: int  # in one matrix
     whole_logits: bool  # the family changes its logits, so the head cannot go in chunks
+    can_recompute: bool
     adapter: int  # that LoRA trains, or would
     adapter_rank: int
     adapted: frozenset[str]  # the kinds of layer that it is on, such as q_proj
     in_blocks: int  # that the base's file holds quantised
     block_bytes: int
+    file_bytes: int  # of a base that is not quantised
 
     @property
     def table(self) -> int:
@@ -69,6 +71,7 @@ def take_inventory(base: StoredModel, rank: int, targets: Sequence[str] | None, 
     chosen = _first(config, "num_experts_per_tok", "moe_router_topk", "moe_topk") or 1
     expert_share = sum(math.prod(shape[1:]) * min(chosen, shape[0]) for shape in experts)
     hidden_matrices = sum(sizes[name] for name, shape in shapes.items() if is_hidden_matrix(name, shape))
+    stored_as = base.config.get("dtype") or base.config.get("torch_dtype")
     in_file = base.weights.values() if base.quantized == "in_file" else ()
     blocks = [weight for weight in in_file if isinstance(weight, QuantizedTensor)]
     return Inventory(
@@ -86,11 +89,14 @@ def take_inventory(base: StoredModel, rank: int, targets: Sequence[str] | None, 
         hidden_matrices=hidden_matrices,
         largest=max(map(math.prod, linears.values()), default=0),
         whole_logits=any(config.get(key) not in (None, 1) for key in _CHANGES_LOGITS),
+        can_recompute=isinstance(model, Decoder)
+        or model.get_submodule("module").supports_gradient_checkpointing is True,
         adapter=rank * sum(sum(linears.get(name, ())) for name in adapted) + trained_rows,
         adapter_rank=rank,
         adapted=frozenset(name.rpartition(".")[2] for name in adapted),
         in_blocks=sum(math.prod(weight.shape) for weight in blocks),
         block_bytes=sum(weight.nbytes for weight in blocks),
+        file_bytes=sum(sizes.values()) * (2 if "16" in str(stored_as) else 4),
     )
 
 

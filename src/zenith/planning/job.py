@@ -52,12 +52,16 @@ class Job:
     def samples_in(self, limit: PassLimit) -> int:
         """A typical pass."""
         typical = min(self.data.typical, self.longest)
-        return min(max(1, limit.tokens // typical), limit.samples or self.rank_samples, self.rank_samples)
+        return min(max(1, limit.tokens // typical), self._most_samples(limit))
 
     def tokens_in(self, limit: PassLimit) -> int:
-        """The largest pass."""
-        return max(self.longest, min(limit.tokens, self.samples_in(limit) * self.longest))
+        """The largest pass. Samples of mixed lengths can fill it to the brim."""
+        samples = self.samples_in(limit) if self.data.is_uniform else self._most_samples(limit)
+        return max(self.longest, min(limit.tokens, samples * self.longest))
 
     def passes(self, limit: PassLimit) -> int:
         """In a typical step, on each rank."""
         return math.ceil(self.rank_samples / self.samples_in(limit))
+
+    def _most_samples(self, limit: PassLimit) -> int:
+        return min(limit.samples or self.rank_samples, self.rank_samples)

@@ -16,11 +16,12 @@ _F32 = 4
 _WEIGHTS_A_BLOCK, _BYTES_A_BLOCK = gguf.GGML_QUANT_SIZES[four_bits.KIND]
 
 # Measured by benchmarks/plan_accuracy.py, but for the accelerator's, which is the usual size of a context.
-_PYTHON_AND_LIBRARIES = 450e6
+_PYTHON_AND_LIBRARIES = 410e6
 _TRANSFORMERS_MODULES = 50e6
-_TOKENIZER_ENTRY = 2000
+_TOKENIZER_ENTRY = 1000
 _ACCELERATOR_RUNTIME = 1e9
 _HEAP_GAPS = 1.15  # what is freed and taken again in other sizes leaves holes
+_REUSED = 0.6  # of the room that activations leave, by gradients
 
 
 @dataclass(frozen=True)
@@ -42,16 +43,23 @@ class Memory:
 
 def memory_of(job: Job, limit: PassLimit, checkpointing: bool) -> Memory:
     tokens = job.tokens_in(limit) / job.layout.context
-    gradients = _F32 * _trained_here(job) + _gradient_in_the_making(job)
-    kept, logits = _activations(job, tokens, job.passes(limit), checkpointing), _logits(job, tokens)
+    gathered, passes = _F32 * _trained_here(job), job.passes(limit)
+    gradients = (gathered + _gradient_in_the_making(job)) * (_HEAP_GAPS if job.machine.is_cpu else 1)
+    kept, logits = _activations(job, tokens, passes, checkpointing), _logits(job, tokens)
+    if passes == 1:  # then no gradient exists until its layer's activations are done with
+        gradients -= _REUSED * min(gathered, kept)
     saving = max(0, _saving(job) - gradients - kept - logits)
     optimizer = optimizer_bytes(job) * _trained_here(job) / job.trainable
     return Memory(*map(round, (_weights(job), gradients, optimizer, kept, logits, saving, _runtime(job))))
 
 
 def mapped_bytes(job: Job) -> int:
-    """A CPU reads a GGUF's blocks where they lie. The system can drop those pages, and read them again."""
-    return job.model.block_bytes if job.machine.is_cpu and job.recipe.adapts else 0
+    """Files that are read where they lie. The system can drop those pages, and read them again."""
+    if not job.machine.is_cpu:
+        return 0
+    if job.model.shape is None:  # transformers maps the base's file, and the result's as it is written
+        return job.model.file_bytes + _F32 * job.model.parameters
+    return job.model.block_bytes * job.recipe.adapts
 
 
 def optimizer_bytes(job: Job) -> int:
@@ -81,7 +89,7 @@ def _weights(job: Job) -> float:
     if not job.recipe.adapts:
         copies = 0 if layout.shards > 1 else _matmul_copies(job)
         return (_F32 * model.parameters + copies) * _share(job) + gathered
-    quantized, blocks = model.in_blocks, float(model.block_bytes - mapped_bytes(job))
+    quantized, blocks = model.in_blocks, 0.0 if job.machine.is_cpu else model.block_bytes
     if job.recipe.use_qlora and not quantized:
         quantized, blocks = model.linear, model.linear / _WEIGHTS_A_BLOCK * _BYTES_A_BLOCK
     expanded = size * min(BAND, max(2 * model.largest, model.table)) * (quantized > 0)
@@ -104,7 +112,10 @@ def _gradient_in_the_making(job: Job) -> float:
     """A matrix's gradient is a product, and then f32, before it is added to what the step has gathered."""
     if job.recipe.adapts:
         return 0
-    return (job.value_bytes + _F32) * max(2 * job.model.largest, job.model.table) / job.layout.tensor
+    model = job.model
+    of_layer = (job.value_bytes + _F32) * 2 * model.largest
+    of_table = (job.value_bytes + _F32 * (2 + model.tied)) * model.table  # the head sums its chunks first
+    return max(of_layer, of_table) / job.layout.tensor
 
 
 def _activations(job: Job, tokens: float, passes: int, checkpointing: bool) -> float:
@@ -127,7 +138,7 @@ def _saving(job: Job) -> float:
     """An adapter is merged on the host, a shard at a time."""
     if not job.machine.is_cpu or not job.recipe.adapts:
         return 0
-    return min(_F32 * job.model.parameters, SHARD_BYTES + _F32 * job.model.table)
+    return min(_F32 * job.model.parameters, SHARD_BYTES) + _F32 * job.model.table
 
 
 def _runtime(job: Job) -> float:

@@ -45,12 +45,11 @@ def remedies(job: Job) -> list[Remedy]:
     choices = [*_of_execution(job, devices), _methods(job), _lengths(job)]
     found: list[tuple[tuple[_Change, ...], Remedy]] = []
     for changes in _cheapest_first(choices):
-        if not any(_covers(earlier, changes) for earlier, _ in found) and (
-            remedy := _try(job, changes, devices)
-        ):
+        if len(found) == _MOST_REMEDIES:
+            break
+        is_new = not any(_covers(earlier, changes) for earlier, _ in found)
+        if is_new and (remedy := _try(job, changes, devices)):
             found.append((changes, remedy))
-            if len(found) == _MOST_REMEDIES:
-                break
     return [remedy for _, remedy in found] + _on_more_devices(job)
 
 
@@ -70,11 +69,10 @@ def _cheapest_first(choices: list[list[_Change]]) -> list[tuple[_Change, ...]]:
 
 
 def _covers(earlier: tuple[_Change, ...], later: tuple[_Change, ...]) -> bool:
-    """Whether `later` only goes further in the same directions."""
-    layout_aside = zip(earlier[1:], later[1:], strict=True)
-    return bool(later[0].settings or not earlier[0].settings) and all(
-        a.cost <= b.cost for a, b in layout_aside
-    )
+    """Whether `later` only goes further in the same directions. Among layouts, none is further."""
+    (layout, *rest), (later_layout, *later_rest) = earlier, later
+    goes_as_far = all(one.cost <= other.cost for one, other in zip(rest, later_rest, strict=True))
+    return goes_as_far and (layout is _NONE or later_layout is not _NONE)
 
 
 def _try(job: Job, changes: tuple[_Change, ...], devices: int) -> Remedy | None:
@@ -121,8 +119,5 @@ def _methods(job: Job) -> list[_Change]:
 def _lengths(job: Job) -> list[_Change]:
     """Powers of two. Each halving cuts more of the samples."""
     lengths = (1 << power for power in reversed(range((job.longest - 1).bit_length())))
-    shorter = (length for length in lengths if length >= _SHORTEST)
-    return [
-        _NONE,
-        *(_Change(4.5 + 2.5 * at, {"max_seq_length": length}) for at, length in enumerate(shorter)),
-    ]
+    cuts = [_Change(4.5 + 2.5 * at, {"max_seq_length": length}) for at, length in enumerate(lengths)]
+    return [_NONE, *(cut for cut in cuts if cut.settings["max_seq_length"] >= _SHORTEST)]

@@ -9,7 +9,7 @@ from zenith.planning.inventory import Inventory
 from zenith.planning.job import Job
 
 UTILISATION = 0.35  # of a device's peak: ordinary for a large model, and too hopeful for a small one
-_DISK_BYTES_A_SECOND = 5e8  # written, flushed and checksummed
+_DISK_BYTES_A_SECOND = 3.5e8  # written, flushed and checksummed, on a modest SSD
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Pace:
     per_training_flop: float
     per_forward_flop: float
     per_reply_token: float = 0.0
-    loading: float = 0.0
+    starting: float = 0.0  # loading the model, and the first use of the run's memory
 
     def on(self, devices: int) -> "Pace":
         """Supposing that talk between them hides behind their work."""
@@ -91,5 +91,5 @@ def duration(job: Job, fit: Fit, pace: Pace, output_bytes: int, reply_tokens: in
     )
     written = disk.saves(job) * disk.checkpoint_bytes(job) + output_bytes
     replying = 0 if recipe.mock_data else reply_tokens * pace.per_reply_token
-    around = pace.loading + evaluating + replying + written / _DISK_BYTES_A_SECOND / job.machine.devices
+    around = pace.starting + evaluating + replying + written / _DISK_BYTES_A_SECOND / job.machine.devices
     return training(1), training(recipe.max_steps) + around
