@@ -1,21 +1,17 @@
 """The model under training. The method is chosen here, and nothing after it asks which."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from zenith.api.preparation import Preparation
 from zenith.formats.loading import load_base
-from zenith.formats.stored import LazyWeights, StoredModel
+from zenith.formats.stored import LazyWeights, StoredModel, stop_ids
 from zenith.kernels.plain import Kernels
-from zenith.model.adapter import (
-    Adapter,
-    attach,
-    new_adapter,
-    select_layers,
-    untrained_tokens,
-    with_token_rows,
-)
+from zenith.model.adapter import Adapter, attach, new_adapter, select_layers
 from zenith.model.language_model import LanguageModel
+from zenith.model.new_tokens import borrowed_rows, copy_rows, untrained_tokens, with_token_rows
+from zenith.spec.shape import vocabulary_of
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +27,12 @@ def load_trainee(prepared: Preparation, kernels: Kernels) -> Trainee:
     model = load_base(base, kernels, trainable=not recipe.adapts)
     if recipe.gradient_checkpointing:
         model.checkpoint_layers()
+    rows = vocabulary_of(base.config) or len(base.tokenizer)
+    stops = [token for token in stop_ids(base) if token < rows] if prepared.corpus.has_chats else []
+    origins = borrowed_rows(model, stops)
     if recipe.adapts:
-        return Trainee(model, replace(base, adapter=attach(model, _first_adapter(prepared, model))))
+        return Trainee(model, replace(base, adapter=attach(model, _first_adapter(prepared, model, origins))))
+    copy_rows(model, origins)
     trained = model.trainable()
     weights = LazyWeights(
         lambda: base.weights.shapes,
@@ -41,7 +41,7 @@ def load_trainee(prepared: Preparation, kernels: Kernels) -> Trainee:
     return Trainee(model, replace(base, weights=weights))
 
 
-def _first_adapter(prepared: Preparation, model: LanguageModel) -> Adapter:
+def _first_adapter(prepared: Preparation, model: LanguageModel, origins: Mapping[int, int]) -> Adapter:
     recipe, corpus, adapter = prepared.recipe, prepared.corpus, prepared.base.adapter
     if adapter is None:
         assert recipe.lora_r is not None and recipe.lora_alpha is not None
@@ -52,4 +52,4 @@ def _first_adapter(prepared: Preparation, model: LanguageModel) -> Adapter:
     if unseen:
         tokens = " ".join(corpus.tokenizer.convert_ids_to_tokens(list(unseen)))
         logger.warning("The base model has not learnt %s, so their rows train with the adapter.", tokens)
-    return replace(with_token_rows(adapter, model, unseen), dropout=recipe.lora_dropout)
+    return replace(with_token_rows(adapter, model, unseen, origins), dropout=recipe.lora_dropout)

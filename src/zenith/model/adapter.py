@@ -4,14 +4,11 @@ import math
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import cast
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from zenith.kernels.dropout import channel_keys
-from zenith.kernels.quantized import Weight, dense
 from zenith.model.language_model import LanguageModel
 from zenith.model.linear import Dropout, LoRA
 from zenith.model.vocabulary import TokenRows
@@ -62,39 +59,6 @@ def new_adapter(model: LanguageModel, layers: Sequence[str], rank: int, alpha: f
         factors[name] = a, torch.zeros(layer.outputs, rank)
     transposed = any(getattr(model.linear(name), "transposed", False) for name in layers)
     return Adapter(rank, alpha, factors, transposed=transposed)
-
-
-def with_token_rows(adapter: Adapter, model: LanguageModel, token_ids: Sequence[int]) -> Adapter:
-    """The adapter, also training these tokens' rows, from where the base has them."""
-    added = tuple(token for token in token_ids if token not in adapter.token_ids)
-    if not added:
-        return adapter
-    rows = {}
-    for name, table in model.token_tables().items():
-        weight = cast(Weight, table.weight)
-        rows[name] = dense(weight[torch.tensor(adapter.token_ids + added)]).detach().cpu()
-        if name in adapter.token_rows:
-            rows[name][: len(adapter.token_ids)] = adapter.token_rows[name]
-    return replace(adapter, token_ids=adapter.token_ids + added, token_rows=rows)
-
-
-@torch.no_grad()
-def untrained_tokens(model: LanguageModel, token_ids: Sequence[int]) -> list[int]:
-    """Those whose rows are zero, or the twin of another token's: all that a base never saw drift alike."""
-    if not token_ids:
-        return []
-    untrained = torch.zeros(len(token_ids), dtype=torch.bool)
-    for table in model.token_tables().values():
-        weight = cast(Weight, table.weight)
-        rows = dense(weight[torch.tensor(token_ids)])
-        twins, lengths = 0 * untrained, []
-        for start in range(0, weight.shape[0], 8192):
-            others = dense(weight[start : start + 8192])
-            likeness = functional.normalize(rows) @ functional.normalize(others).T
-            twins += (likeness > 0.999).sum(1).cpu()
-            lengths.append(others.norm(dim=1))
-        untrained |= (twins > 1) | (rows.norm(dim=1) < 0.01 * torch.cat(lengths).median()).cpu()
-    return [token for token, unseen in zip(token_ids, untrained, strict=True) if unseen]
 
 
 def attach(model: LanguageModel, adapter: Adapter) -> Adapter:
