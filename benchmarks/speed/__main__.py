@@ -1,0 +1,70 @@
+"""Times Zenith and its peers in turn, and writes a table and a chart.
+
+    python -m benchmarks.speed --data FOLDER [--jobs standard chats ...] [--device cuda]
+
+FOLDER holds wiki.test.raw (WikiText-2) and gsm8k_train.jsonl. Run nothing else meanwhile. A job that is run
+again replaces its own rows in the output folder and leaves the others.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from benchmarks.speed import report, start_up
+from benchmarks.speed.jobs import CUDA_JOBS, JOBS, Job
+from benchmarks.speed.programs import Bench
+
+
+def matmul_rate(device: str) -> tuple[str, float]:
+    output = subprocess.check_output([sys.executable, "-m", "benchmarks.speed.limit", device], text=True)
+    precision, rate = output.split()
+    return precision, float(rate)
+
+
+def measure(bench: Bench, job: Job, peers: list[str] | None) -> dict[str, Any]:
+    """The matmul rate is taken on both sides of our own run, since a shared machine's speed drifts."""
+    rates, figures = [matmul_rate(bench.device)[1]], {}
+    for program in ("zenith", *(peer for peer in job.peers if peers is None or peer in peers)):
+        try:
+            figures[program] = asdict(bench.run(program, job))
+        except RuntimeError as error:
+            figures[program] = {"error": str(error)}
+        print(program, figures[program], file=sys.stderr)
+        if program == "zenith":
+            rates.append(matmul_rate(bench.device)[1])
+    return {"unit": job.unit, "matmul_rate": sum(rates) / len(rates), "figures": figures}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--jobs", nargs="+", choices=[*JOBS, *CUDA_JOBS, "start-up"])
+    parser.add_argument("--peers", nargs="*", choices=list(report.NAMES), help="default: all of each job's")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--output", type=Path, default=Path("outputs/speed"))
+    options = parser.parse_args()
+    jobs = JOBS | CUDA_JOBS if options.device == "cuda" else JOBS
+    options.output.mkdir(parents=True, exist_ok=True)
+    file = options.output / "results.json"
+    results = json.loads(file.read_text()) if file.exists() else {"jobs": {}}
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(options.data.resolve(), options.device, matmul_rate(options.device)[0], Path(scratch))
+        for name in options.jobs or [*jobs, "start-up"]:
+            if name == "start-up":
+                results[name] = start_up.measure(bench)
+            else:
+                results["jobs"][name] = measure(bench, (JOBS | CUDA_JOBS)[name], options.peers)
+            file.write_text(json.dumps(results, indent=2))
+    (options.output / "speed.md").write_text(report.table(results))
+    (options.output / "speed.svg").write_text(report.chart(results))
+    print(report.table(results))
+
+
+main()

@@ -1,0 +1,80 @@
+"""One job in TRL, as a process of its own. Prints the seconds of each step as JSON on its last line."""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from benchmarks.speed.jobs import CHATS, Job
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import AutoTokenizer, BitsAndBytesConfig, TrainerCallback
+from trl import SFTConfig, SFTTrainer
+
+
+class Stopwatch(TrainerCallback):
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._started = time.perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.seconds.append(time.perf_counter() - self._started)
+
+
+def dataset(job: Job, file: Path) -> Dataset:
+    if job.data == CHATS:
+        rows = map(json.loads, file.read_text(encoding="utf-8").splitlines())
+        return Dataset.from_list(
+            [
+                {
+                    "prompt": [{"role": "user", "content": row["question"]}],
+                    "completion": [{"role": "assistant", "content": row["answer"]}],
+                }
+                for row in rows
+            ]
+        )
+    ids = AutoTokenizer.from_pretrained(job.model).encode(file.read_text(encoding="utf-8"))
+    starts = range(0, len(ids) - job.length, job.length)
+    return Dataset.from_dict({"input_ids": [ids[start : start + job.length] for start in starts]})
+
+
+def main(job: Job, file: Path, device: str, tuned: bool, precision: str, folder: str) -> None:
+    options: dict[str, Any] = {}
+    if tuned:
+        # With all weights training, bf16 weights would round updates away, and Zenith keeps f32 ones. The
+        # peer has them all the same, since that is its fastest.
+        options = {"gradient_checkpointing": False, "torch_compile": True, "bf16": precision == "bf16"}
+        options["model_init_kwargs"] = {"dtype": torch.bfloat16 if precision == "bf16" else torch.float32}
+    if job.method == "qlora":
+        four_bits = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16
+        )
+        options["model_init_kwargs"] = {"dtype": torch.bfloat16, "quantization_config": four_bits}
+    config = SFTConfig(
+        folder,
+        use_cpu=device == "cpu",
+        per_device_train_batch_size=job.samples,
+        max_length=job.length,
+        max_steps=job.steps,
+        save_strategy="no",
+        report_to="none",
+        **options,
+    )
+    lora = None if job.method == "full" else LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+    stopwatch = Stopwatch()
+    SFTTrainer(
+        job.model, config, train_dataset=dataset(job, file), peft_config=lora, callbacks=[stopwatch]
+    ).train()
+    peak = torch.cuda.max_memory_allocated() if device == "cuda" else None
+    print(json.dumps({"seconds": stopwatch.seconds, "device_memory": peak}))
+
+
+if __name__ == "__main__":
+    request = json.loads(sys.argv[1])
+    main(Job(**request.pop("job")), Path(request.pop("file")), **request)
