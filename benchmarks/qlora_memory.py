@@ -1,9 +1,9 @@
 """The memory that `zenith train --use_qlora` takes on a Q4_K_M file of random weights and true shape.
 
-    python benchmarks/qlora_memory.py {7b,32b} [--scratch FOLDER] [--finish]
+    python benchmarks/qlora_memory.py {7b,32b} [--scratch FOLDER]
 
 The run is a process of its own, whose memory is read from /proc, so this needs Linux. It is stopped after
-its steps, unless --finish lets it go on to merge and write model.gguf. The files are deleted afterwards.
+its steps, before the merge. The files are deleted afterwards.
 """
 
 import argparse
@@ -71,7 +71,7 @@ def memory_of(pid: int) -> dict[str, int]:
     return {words[0].rstrip(":"): int(words[1]) * 1024 for words in lines if words[-1] == "kB"}
 
 
-def watch(command: list[str], metrics: Path, stop_after: int | None) -> tuple[int, int]:
+def watch(command: list[str], metrics: Path, stop_after: int) -> tuple[int, int]:
     """The peak of resident memory, and of the part of it that is not a mapped file."""
     resident = unmapped = 0
     with subprocess.Popen(command) as process:
@@ -79,7 +79,7 @@ def watch(command: list[str], metrics: Path, stop_after: int | None) -> tuple[in
             memory = memory_of(process.pid)
             resident = max(resident, memory.get("VmHWM", 0))
             unmapped = max(unmapped, memory.get("RssAnon", 0) + memory.get("RssShmem", 0))
-            if stop_after and metrics.exists() and metrics.read_text().count("\n") >= stop_after:
+            if metrics.exists() and metrics.read_text().count("\n") >= stop_after:
                 process.kill()
             time.sleep(0.02)
     return resident, unmapped
@@ -89,7 +89,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("size", choices=JOBS)
     parser.add_argument("--scratch", type=Path)
-    parser.add_argument("--finish", action="store_true")
     arguments = parser.parse_args()
     sizes, tokens, steps = JOBS[arguments.size]
     with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
@@ -104,7 +103,7 @@ def main() -> None:
             "train",
             *(f"--{key}={value}" for key, value in settings.items()),
         ]
-        resident, unmapped = watch(command, run / "metrics.jsonl", None if arguments.finish else steps)
+        resident, unmapped = watch(command, run / "metrics.jsonl", steps)
         losses = [json.loads(line)["loss"] for line in (run / "metrics.jsonl").read_text().splitlines()]
         print(f"{arguments.size}: a file of {model.stat().st_size / 1e9:.2f} GB, losses {losses}")
         print(f"peak RSS {resident / 1e9:.2f} GB, of which not mapped at most {unmapped / 1e9:.2f} GB")

@@ -12,7 +12,7 @@ from zenith.kernels.quantized import Weight
 Matrix = Tensor | Sequence[Weight]
 """Ready for the matmul, or frozen parts, one below another, that are expanded for each use and let go."""
 
-BAND = 1 << 25  # weights: 64 MB in bf16, where a large model's head has over 1 GB
+BAND = 1 << 24  # weights: 32 MB in bf16, where a large model's head has over 1 GB
 
 
 def readied(kernels: Kernels, weight: Matrix) -> Matrix:

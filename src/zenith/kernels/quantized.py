@@ -1,6 +1,6 @@
 """Weights that stay in GGML's quantised blocks, and are expanded only while they are used."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -23,6 +23,8 @@ class QuantizedTensor:
     blocks: Tensor
     kind: Kind
     transposed: bool = False  # the blocks run down the columns, so rows cannot be picked
+    # Reads scattered rows past the mapping, which would make megabytes resident around each.
+    gather: Callable[[list[int]], Tensor] | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -39,13 +41,15 @@ class QuantizedTensor:
 
     def to(self, device: torch.device | str) -> "QuantizedTensor":
         blocks = self.blocks.to(device)
-        return self if blocks is self.blocks else replace(self, blocks=blocks)
+        return self if blocks is self.blocks else replace(self, blocks=blocks, gather=None)
 
     @property
     def T(self) -> "QuantizedTensor":
         return replace(self, transposed=not self.transposed)
 
     def __getitem__(self, rows: slice | Tensor) -> "QuantizedTensor":
+        if self.gather and not self.transposed and isinstance(rows, Tensor) and rows.dtype == torch.long:
+            return QuantizedTensor(self.gather(rows.tolist()), self.kind)
         return QuantizedTensor(self.packed()[rows], self.kind)
 
     def packed(self) -> Tensor:

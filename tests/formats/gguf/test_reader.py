@@ -48,6 +48,15 @@ def test_quantised_weights_stay_in_the_file_even_where_rows_are_reordered(wide):
         assert weights[name].blocks.data_ptr() == weights[name].blocks.data_ptr()
 
 
+def test_embedding_rows_come_from_the_file_that_was_opened(wide):
+    path = llama_quantize(wide, "q5_0")
+    table, rows = read_gguf(path).weights["model.embed_tokens.weight"], torch.tensor([511, 0, 7, 7])
+    path.unlink()
+    assert torch.equal(dense(table[rows]), dense(table)[rows])
+    with pytest.raises(IndexError):
+        table[torch.tensor([512])]
+
+
 def test_a_split_model_opens_by_any_part_and_a_missing_part_is_named(wide, tmp_path):
     run("llama-gguf-split", "--split-max-tensors", 8, wide, tmp_path / "model")
     first, second, third = sorted(tmp_path.iterdir())

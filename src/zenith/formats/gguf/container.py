@@ -5,9 +5,11 @@ gives, so reading is done here, with each count checked against the size of the 
 """
 
 import mmap
+import os
 import re
 import struct
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from math import prod
@@ -55,6 +57,7 @@ class StoredTensor:
     kind: Kind
     path: Path
     mapping: mmap.mmap
+    descriptor: int  # open for as long as the mapping lives
     start: int
 
     def read(self) -> Weight:
@@ -66,8 +69,14 @@ class StoredTensor:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given buffer is not writable")
             blocks = torch.frombuffer(self.mapping, dtype=torch.uint8, count=size, offset=self.start)
-        matrix = QuantizedTensor(blocks.view(prod(self.shape[:-1]), -1), self.kind)
+        matrix = QuantizedTensor(blocks.view(prod(self.shape[:-1]), -1), self.kind, gather=self._gather)
         return matrix if len(self.shape) == 2 else matrix.dequantize().view(self.shape)
+
+    def _gather(self, rows: list[int]) -> Tensor:
+        size = byte_size(self.shape[1:], self.kind)
+        starts = range(self.start, self.start + self.shape[0] * size, size)
+        data = bytearray().join(os.pread(self.descriptor, size, starts[row]) for row in rows)
+        return torch.from_numpy(np.frombuffer(data, np.uint8)).view(len(rows), size)
 
 
 @dataclass(frozen=True)
@@ -152,16 +161,18 @@ def _read_part(path: Path) -> Contents:
         with path.open("rb") as file:
             if file.read(len(_MAGIC)) != _MAGIC:
                 raise InputError(f"{path} is not a GGUF file: it does not begin with the bytes GGUF.")
-            header = _Header(path, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            header = _Header(path, file.fileno())
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     return header.parse()
 
 
 class _Header:
-    def __init__(self, path: Path, mapping: mmap.mmap) -> None:
+    def __init__(self, path: Path, descriptor: int) -> None:
         self.path = path
-        self.mapping = mapping
+        self.mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+        self.descriptor = os.dup(descriptor)
+        weakref.finalize(self.mapping, os.close, self.descriptor)
         self.position = len(_MAGIC)
 
     def parse(self) -> Contents:
@@ -177,7 +188,7 @@ class _Header:
         alignment = metadata.size("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
         data_start = self.position + -self.position % alignment
         tensors = {
-            name: StoredTensor(shape, kind, self.path, self.mapping, data_start + offset)
+            name: StoredTensor(shape, kind, self.path, self.mapping, self.descriptor, data_start + offset)
             for name, shape, kind, offset in entries
         }
         if len(tensors) < len(entries):
