@@ -1,7 +1,7 @@
 # What the fine-tuning guide's three 32B runs share, with the guide's own values.
 # None of the three fits a p300 as it stands; docs/planning.md has what does.
 #
-#   zenith plan recipes/guide-lora.yaml --hardware p300
+#   zenith plan recipes/guide-lora.yaml --hardware p300 --corpus_tokens 100000000
 base_model: deepseek-ai/DeepSeek-R1-Distill-Qwen-32B
 train_data: ${TRAIN_DATA:data/train.json}
 epochs: 3

@@ -1,4 +1,5 @@
-# The fine-tuning guide's run of all weights. The guide puts it at 58 GB; weights, gradients and AdamW are 524 GB.
+# The fine-tuning guide's run of all weights.
+# The guide puts it at 58 GB; weights, gradients and AdamW are 524 GB.
 extends: guide-base.yaml
 batch_size: 2
 gradient_accumulation_steps: 16

@@ -36,7 +36,8 @@ from zenith.training.optimizer import Optimizer
 from zenith.training.step import Packing, accumulate_gradients
 
 _REPLY_TOKENS = 6
-_CLAIMED_BYTES = 1 << 27  # to time how fast the system hands out memory
+# A process pays once for loading the optimiser's code, and for each page of memory that it first touches.
+_FIRST_USE_SECONDS, _FRESH_BYTES_A_SECOND = 1.0, 1e9
 _SMALLEST_VOCABULARY = 512
 _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _CARRIED_OVER = {"optimizer", "lora_dropout", "grad_clip", "weight_decay"}
@@ -49,7 +50,7 @@ class _Budget:
     length: int
 
 
-_CPU, _ACCELERATOR = _Budget(1.2e11, 60e6, 2048), _Budget(1e13, 300e6, 16_384)
+_CPU, _ACCELERATOR = _Budget(1e11, 60e6, 2048), _Budget(1e13, 300e6, 16_384)
 
 
 @dataclass(frozen=True)
@@ -75,18 +76,19 @@ def rehearse(job: Job, fit: Fit, config: Mapping[str, Any], kernels: Kernels) ->
     samples = [_with_targets(x, mean.targets / mean.tokens) for x in next(prepared.corpus.steps(count))]
     model, loading = _load(prepared, job, kernels)
     with keeping_freed_memory():
-        claiming = _seconds(lambda: torch.ones(_CLAIMED_BYTES // 4, device=kernels.device), kernels)
         timings = _time(model, Optimizer(model.trainable(), prepared.recipe), samples)
 
     miniature = inventory_of(prepared.recipe, prepared.base)
     work, larger = Work.of(miniature, Load.of(samples), adapts), job.model.active / miniature.active
     once_a_step = max(0, timings.update + timings.first_pass - timings.later_pass)
+    fresh = (fit.memory.total - fit.memory.runtime) * job.machine.is_cpu
+    warming_up = _FIRST_USE_SECONDS + fresh / _FRESH_BYTES_A_SECOND
     return Pace(
         per_step=once_a_step * job.trainable / (miniature.adapter if adapts else miniature.parameters),
         per_training_flop=timings.later_pass / work.training(fit.checkpointing),
         per_forward_flop=timings.evaluation / work.forward,
         per_reply_token=timings.reply_token * larger,
-        starting=loading * larger + claiming * (fit.memory.total - fit.memory.runtime) / _CLAIMED_BYTES,
+        starting=loading * larger + warming_up,
     )
 
 
@@ -112,7 +114,7 @@ def _time(model: LanguageModel, optimizer: Optimizer, samples: list[Sample]) -> 
         seconds = [[_seconds(part, model.kernels) for part in parts] for _ in range(1 + rounds)]
         return [statistics.median(each) for each in zip(*seconds[1:], strict=True)]  # the first warms up
 
-    first, later, updating = medians(one_pass, one_pass, update, rounds=3)
+    first, later, updating = medians(one_pass, one_pass, update, rounds=6)
     evaluating, replying = medians(evaluation, reply, rounds=1)
     return _Timings(first, later, updating, evaluating, replying / _REPLY_TOKENS)
 

@@ -53,7 +53,8 @@ class HumanEval(_Coding):
 
     def question(self, item: Item, form: Format) -> str:
         if form == "plain":
-            return item.question
+            # Many tokenizers join a newline to the indentation after it: a lone one ends the function.
+            return item.question.rstrip()
         return (
             f"Complete this function. Reply with all of it, in a code block.\n```python\n{item.question}```"
         )

@@ -20,7 +20,8 @@ _PYTHON_AND_LIBRARIES = 410e6
 _TRANSFORMERS_MODULES = 50e6
 _TOKENIZER_ENTRY = 1000
 _ACCELERATOR_RUNTIME = 1e9
-_HEAP_GAPS = 1.15  # what is freed and taken again in other sizes leaves holes
+# What is freed and taken again in other sizes leaves holes, most of all in a CPU's heap of activations.
+_GAPS, _HEAP_GAPS = 1.15, 1.3
 _REUSED = 0.6  # of the room that activations leave, by gradients
 
 
@@ -44,7 +45,7 @@ class Memory:
 def memory_of(job: Job, limit: PassLimit, checkpointing: bool) -> Memory:
     tokens = job.tokens_in(limit) / job.layout.context
     gathered, passes = _F32 * _trained_here(job), job.passes(limit)
-    gradients = (gathered + _gradient_in_the_making(job)) * (_HEAP_GAPS if job.machine.is_cpu else 1)
+    gradients = (gathered + _gradient_in_the_making(job)) * (_GAPS if job.machine.is_cpu else 1)
     kept, logits = _activations(job, tokens, passes, checkpointing), _logits(job, tokens)
     if passes == 1:  # then no gradient exists until its layer's activations are done with
         gradients -= _REUSED * min(gathered, kept)
@@ -122,7 +123,7 @@ def _activations(job: Job, tokens: float, passes: int, checkpointing: bool) -> f
     layer, stages = activations.kept_by_layer(job), job.layout.pipeline
     layers = job.model.layers / stages * min(stages, passes)  # under 1F1B the first stage waits on them all
     kept = layers * activations.between_layers(job) + layer if checkpointing else layers * layer
-    return _HEAP_GAPS * tokens * (kept + activations.in_flight(job))
+    return (_HEAP_GAPS if job.machine.is_cpu else _GAPS) * tokens * (kept + activations.in_flight(job))
 
 
 def _logits(job: Job, tokens: float) -> float:
