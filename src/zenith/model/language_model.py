@@ -67,6 +67,10 @@ class LanguageModel(nn.Module, ABC):
     def train_token_rows(self, table: str, rows: TokenRows) -> None:
         """Lets `rows` stand in for theirs in one of those tables."""
 
+    def conclude_step(self, applied: bool) -> dict[str, Any]:
+        """Ends what the model counts over a step, and returns it for the metrics."""
+        return {}
+
     @property
     def samples_per_pass(self) -> int | None:
         """The most samples that one micro-batch may hold in training, if the model has a limit."""

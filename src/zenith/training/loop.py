@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from zenith.inference.heldout import measure
 from zenith.model.language_model import LanguageModel
@@ -72,7 +73,7 @@ class Loop:
             raise
         self._save()
 
-    def _step(self, samples: list[Sample], stop: StopSignal) -> dict[str, float]:
+    def _step(self, samples: list[Sample], stop: StopSignal) -> dict[str, Any]:
         step, started = self.progress.step + 1, time.perf_counter()
         rate, targets = self.schedule.rate(step), sum(sample.target_count for sample in samples)
         passes = stop.watching(self.packing.passes(step, samples))
@@ -91,6 +92,7 @@ class Loop:
             "grad_norm": result.grad_norm,
             "tokens": self.progress.tokens,
             "tokens_per_second": round(tokens / seconds, 1),
+            **result.details,
         }
 
     def _note_skip(self, detail: str) -> None:

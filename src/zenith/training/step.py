@@ -1,8 +1,9 @@
 """One step: its samples in as many passes as they need, then one update."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -18,18 +19,28 @@ class StepResult:
     loss: float
     grad_norm: float
     applied: bool
+    details: Mapping[str, Any]  # the model's own metrics
+
+
+def is_finite(loss: float, grad_norm: float) -> bool:
+    return math.isfinite(loss) and math.isfinite(grad_norm)
 
 
 def train_step(
-    model: LanguageModel, optimizer: Optimizer, passes: Iterable[MicroBatch], targets: int, rate: float
+    model: LanguageModel,
+    optimizer: Optimizer,
+    passes: Iterable[MicroBatch],
+    targets: int,
+    rate: float,
+    accepts: Callable[[float, float], bool] = is_finite,
 ) -> StepResult:
     loss = accumulate_gradients(model, passes, targets)
     grad_norm = optimizer.clip_gradients()
-    applied = math.isfinite(loss) and math.isfinite(grad_norm)
+    applied = accepts(loss, grad_norm)
     if applied:
         optimizer.step(rate)
     optimizer.zero_grad()
-    return StepResult(loss, grad_norm, applied)
+    return StepResult(loss, grad_norm, applied, model.conclude_step(applied))
 
 
 def accumulate_gradients(model: LanguageModel, passes: Iterable[MicroBatch], targets: int) -> float:
