@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch import nn
 
@@ -12,11 +13,13 @@ SHAPES = {
 }
 
 
-def test_muon_takes_the_hidden_matrices_and_adamw_the_rest():
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 1e-6), (torch.float32, 2e-3)])
+def test_muon_takes_the_hidden_matrices_and_adamw_the_rest(dtype, tolerance):
     torch.manual_seed(0)
     ours = {name: nn.Parameter(torch.randn(shape)) for name, shape in SHAPES.items()}
     embedding, hidden, norm, head = theirs = [nn.Parameter(x.detach().clone()) for x in ours.values()]
-    optimizer = Optimizer(ours, StepSettings(optimizer="muon", weight_decay=0.1, beta1=0.8, beta2=0.9))
+    settings = StepSettings(optimizer="muon", weight_decay=0.1, beta1=0.8, beta2=0.9)
+    optimizer = Optimizer(ours, settings, dtype)
     references = (
         torch.optim.Muon([hidden], 0.02, weight_decay=0.1, momentum=0.8, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW([embedding, head], 0.02, (0.8, 0.9), weight_decay=0.1),
@@ -29,4 +32,5 @@ def test_muon_takes_the_hidden_matrices_and_adamw_the_rest():
         optimizer.step(0.02)
         for reference in references:
             reference.step()
-    torch.testing.assert_close(list(ours.values()), theirs)
+    torch.testing.assert_close(list(ours.values()), theirs, atol=tolerance, rtol=0)
+    assert torch.equal(ours["model.layers.0.mlp.up_proj.weight"], hidden) == (dtype == torch.bfloat16)

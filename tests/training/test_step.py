@@ -108,7 +108,7 @@ def test_ten_lora_steps_match_peft(model_type, targets, tmp_path):
     stored = open_adapter(str(tmp_path / "adapter"))
     ours = load_base(stored, cpu_kernels(), trainable=False)
     attach(ours, stored.adapter)
-    optimizer = Optimizer(ours.trainable(), StepSettings(weight_decay=0.1))
+    optimizer = Optimizer(ours.trainable(), StepSettings(weight_decay=0.1), torch.float32)
     their_weights = [weight for weight in theirs.parameters() if weight.requires_grad]
     their_optimizer = torch.optim.AdamW(their_weights, lr=3e-3, weight_decay=0.1)
 
@@ -137,7 +137,7 @@ def test_ten_lora_steps_match_peft(model_type, targets, tmp_path):
 def test_small_updates_are_not_rounded_away_in_bf16(tiny_llama):
     model = load_base(open_model(str(tiny_llama)), cpu_kernels("bf16"), trainable=True)
     weights = {name: model.trainable()[name] for name in ("model.norm.weight", "lm_head.weight")}
-    optimizer = Optimizer(weights, StepSettings())
+    optimizer = Optimizer(weights, StepSettings(), torch.float32)
     for weight in weights.values():
         weight.data.fill_(1.0)
         weight.grad = torch.ones_like(weight)
@@ -152,7 +152,7 @@ def test_small_updates_are_not_rounded_away_in_bf16(tiny_llama):
 @pytest.mark.parametrize("poisoned", ["loss", "gradient"])
 def test_a_non_finite_step_changes_nothing(tiny_llama, poisoned):
     model = adapted(tiny_llama, dropout=0)
-    optimizer = Optimizer(model.trainable(), StepSettings())
+    optimizer = Optimizer(model.trainable(), StepSettings(), torch.float32)
     train_step(model, optimizer, [batch_of(*UNEVEN)], 84, 1e-3)
     before = copy.deepcopy(dict(optimizer.tensors()))
     if poisoned == "loss":

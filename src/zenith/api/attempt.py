@@ -47,7 +47,7 @@ class Baseline(Document):
 def assemble_loop(recipe: ResolvedRecipe, model: LanguageModel, limit: PassLimit, run: RunFolder) -> Loop:
     return Loop(
         model,
-        Optimizer(model.trainable(), recipe),
+        Optimizer(model.trainable(), recipe, model.kernels.dtype),
         Schedule(
             recipe.lr_schedule,
             recipe.learning_rate,

@@ -76,7 +76,7 @@ def rehearse(job: Job, fit: Fit, config: Mapping[str, Any], kernels: Kernels) ->
     samples = [_with_targets(x, mean.targets / mean.tokens) for x in next(prepared.corpus.steps(count))]
     model, loading = _load(prepared, job, kernels)
     with keeping_freed_memory():
-        timings = _time(model, Optimizer(model.trainable(), prepared.recipe), samples)
+        timings = _time(model, Optimizer(model.trainable(), prepared.recipe, kernels.dtype), samples)
 
     miniature = inventory_of(prepared.recipe, prepared.base)
     work, larger = Work.of(miniature, Load.of(samples), adapts), job.model.active / miniature.active

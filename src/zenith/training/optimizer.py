@@ -1,9 +1,12 @@
 """AdamW, or Muon with AdamW, over f32 weights, with the state keyed by parameter name."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from zenith.model.vocabulary import is_hidden_matrix
 from zenith.spec.recipe import StepSettings
@@ -11,8 +14,19 @@ from zenith.spec.recipe import StepSettings
 _STATE = "/"  # model.norm.weight/exp_avg
 
 
+class _StayInF32(TorchFunctionMode):
+    """Muon always orthogonalises in bf16, which a CPU without those instructions does many times slower."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return (Tensor.clone if function is Tensor.bfloat16 else function)(*args, **kwargs or {})
+
+
 class Optimizer:
-    def __init__(self, weights: Mapping[str, nn.Parameter], settings: StepSettings) -> None:
+    def __init__(
+        self, weights: Mapping[str, nn.Parameter], settings: StepSettings, matmul_dtype: torch.dtype
+    ) -> None:
         self._weights, self._clip = weights, settings.grad_clip
         by_muon = {
             name: x
@@ -27,6 +41,7 @@ class Optimizer:
         adamw = torch.optim.AdamW(
             groups, betas=(settings.beta1, settings.beta2), eps=settings.eps, fused=True
         )
+        self._precision = _StayInF32 if by_muon and matmul_dtype == torch.float32 else nullcontext
         self._rules: list[torch.optim.Optimizer] = [adamw]
         if by_muon:
             muon = torch.optim.Muon(
@@ -49,7 +64,8 @@ class Optimizer:
         for rule in self._rules:
             for group in rule.param_groups:
                 group["lr"] = rate
-            rule.step()
+            with self._precision():
+                rule.step()
         # The model's bf16 copies go by version, and a fused kernel writes behind autograd's back.
         torch.autograd.graph.increment_version(list(self._weights.values()))
 
