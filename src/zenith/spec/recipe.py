@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from zenith.spec.data_settings import DataSettings
 from zenith.spec.settings import Location, Settings
+from zenith.spec.watch_settings import WatchSettings
 
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Precision = Literal["auto", "f32", "bf16"]
@@ -167,7 +168,7 @@ class ParallelSettings(Settings):
     """On-chip sharding, for Tenstorrent's compiler alone."""
 
 
-class RunSettings(Settings):
+class RunSettings(WatchSettings):
     output_dir: Location = "outputs"
     """The run folder."""
     checkpoint_every: int | None = Field(default=None, ge=1)

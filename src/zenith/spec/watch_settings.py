@@ -1,0 +1,7 @@
+"""How a run watches itself, and whom it tells."""
+
+from zenith.spec.settings import Settings
+
+
+class WatchSettings(Settings):
+    pass
