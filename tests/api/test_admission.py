@@ -85,15 +85,17 @@ def test_a_merged_model_that_the_disk_cannot_hold_is_left_to_export(recipe, tmp_
     assert (tmp_path / "merged" / "model.safetensors").exists()
 
 
-def test_several_devices_are_refused_and_idle_settings_noticed(recipe, monkeypatch, caplog):
-    with pytest.raises(zenith.InputError, match="Pass --tensor_parallel_size 1 --pipeline_parallel_size 1"):
+def test_sizes_without_their_processes_are_refused_and_idle_settings_noticed(recipe, monkeypatch, caplog):
+    with pytest.raises(
+        zenith.InputError, match="takes 32 processes, or a multiple of that, and there is one"
+    ):
         zenith.train(recipe.but(tensor_parallel_size=8, pipeline_parallel_size=4))
-    idle = {"shard": True, "use_ring_attention": True, "ring_chunk_size": 8192, "ring_overlap": 2048}
+    idle = {"shard": True, "ring_overlap": 2048}
     monkeypatch.setenv("WORLD_SIZE", "2")  # as the guide exports it
     zenith.train(recipe.but(max_steps=1, use_noc_optimization=True, **idle))
     assert all(f"{name} has no effect" in caplog.text for name in (*idle, "use_noc_optimization"))
     monkeypatch.setenv("RANK", "1")
-    with pytest.raises(zenith.InputError, match="without torchrun"):
+    with pytest.raises(zenith.InputError, match="or unset RANK"):
         zenith.train(recipe)
 
 

@@ -104,7 +104,7 @@ def test_a_damaged_checkpoint_is_passed_over(recipe, tmp_path, damage):
     recipe = recipe.but(checkpoint_every=3)
     stop_after(7, recipe)
     newest = Path(recipe.output_dir) / "checkpoints" / "step-000007"
-    shard = newest / "shard-00000.safetensors"
+    shard = newest / "shard-00000-00000.safetensors"
     if damage == "flipped bit":
         content = shard.read_bytes()
         shard.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))

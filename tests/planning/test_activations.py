@@ -10,8 +10,11 @@ from zenith.api.preparation import prepare
 from zenith.api.trainee import load_trainee
 from zenith.kernels.devices import choose_kernels
 from zenith.model.batch import PassLimit
+from zenith.parallel.engine import Engine
+from zenith.parallel.world import World
 from zenith.planning.activations import between_layers, kept_by_layer
-from zenith.training.step import Packing
+from zenith.spec.ranks import Place
+from zenith.training.step import passes_of
 
 LORA = {"use_lora": True, "lora_r": 4}
 
@@ -24,7 +27,7 @@ def kept_by_pass(model, tokens):
         return tensor
 
     samples = [random_sample(32, seed=seed) for seed in range(tokens // 32)]
-    (batch,) = Packing(PassLimit(tokens), torch.device("cpu"), seed=0).passes(1, samples)
+    (batch,) = passes_of(Engine(model, PassLimit(tokens)), samples, seed=0, step=1)
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         model.loss(batch)
     return sum(storage.nbytes() for storage in storages.values())
@@ -36,9 +39,9 @@ def measured_and_job(family, settings):
     for layers in (2, 3):
         recipe = from_scratch({"model_type": family, "num_hidden_layers": layers}, vocab_size=400, **settings)
         prepared, kernels = prepare(recipe), choose_kernels(recipe)
-        model = load_trainee(prepared, kernels).model
+        model = load_trainee(prepared, kernels, PassLimit(128), World()).engine.model
         per_token.append((kept_by_pass(model, 128) - kept_by_pass(model, 64)) / 64)
-    return per_token[1] - per_token[0], forecast_here(prepared, kernels).job
+    return per_token[1] - per_token[0], forecast_here(prepared, kernels, Place()).job
 
 
 @pytest.mark.parametrize("compile", ["on", "off"])

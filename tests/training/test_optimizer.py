@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch import nn
 
+from zenith.parallel.engine import Weights
 from zenith.spec.recipe import StepSettings
 from zenith.training.optimizer import Optimizer
 
@@ -19,7 +20,7 @@ def test_muon_takes_the_hidden_matrices_and_adamw_the_rest(dtype, tolerance):
     ours = {name: nn.Parameter(torch.randn(shape)) for name, shape in SHAPES.items()}
     embedding, hidden, norm, head = theirs = [nn.Parameter(x.detach().clone()) for x in ours.values()]
     settings = StepSettings(optimizer="muon", weight_decay=0.1, beta1=0.8, beta2=0.9)
-    optimizer = Optimizer(ours, settings, dtype)
+    optimizer = Optimizer(Weights.whole(ours), settings, dtype)
     references = (
         torch.optim.Muon([hidden], 0.02, weight_decay=0.1, momentum=0.8, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW([embedding, head], 0.02, (0.8, 0.9), weight_decay=0.1),

@@ -11,11 +11,11 @@ from zenith.formats.source import open_adapter, open_model
 from zenith.kernels.dropout import channel_keys, keep_multipliers, random_keys
 from zenith.model.adapter import attach, new_adapter
 from zenith.model.batch import PassLimit
+from zenith.parallel.engine import Engine, Weights
 from zenith.spec.recipe import StepSettings
 from zenith.training.optimizer import Optimizer
-from zenith.training.step import Packing, accumulate_gradients, train_step
+from zenith.training.step import accumulate_gradients, passes_of, train_step
 
-CPU = torch.device("cpu")
 UNEVEN = [random_sample(64 + n, targets=n) for n in (1, 3, 20, 60)]
 
 
@@ -34,7 +34,8 @@ def adapted(folder, dropout, precision="f32"):
 
 def gradients(model, limit, step=1):
     model.zero_grad()
-    loss = accumulate_gradients(model, Packing(limit, CPU, seed=0).passes(step, UNEVEN), targets_in(UNEVEN))
+    engine = Engine(model, limit)
+    loss = accumulate_gradients(engine, passes_of(engine, UNEVEN, 0, step), targets_in(UNEVEN))
     return {"loss": torch.tensor(loss)} | {name: weight.grad for name, weight in model.trainable().items()}
 
 
@@ -108,19 +109,14 @@ def test_ten_lora_steps_match_peft(model_type, targets, tmp_path):
     stored = open_adapter(str(tmp_path / "adapter"))
     ours = load_base(stored, cpu_kernels(), trainable=False)
     attach(ours, stored.adapter)
-    optimizer = Optimizer(ours.trainable(), StepSettings(weight_decay=0.1), torch.float32)
+    engine = Engine(ours, PassLimit(200))
+    optimizer = Optimizer(engine.weights, StepSettings(weight_decay=0.1), torch.float32)
     their_weights = [weight for weight in theirs.parameters() if weight.requires_grad]
     their_optimizer = torch.optim.AdamW(their_weights, lr=3e-3, weight_decay=0.1)
 
     losses = []
     for step in range(10):
-        result = train_step(
-            ours,
-            optimizer,
-            Packing(PassLimit(200, ours.samples_per_pass), CPU, 0).passes(step, UNEVEN),
-            84,
-            3e-3,
-        )
+        result = train_step(engine, optimizer, passes_of(engine, UNEVEN, 0, step), 84, 3e-3)
         loss = (
             sum(theirs(as_row(x.input_ids), labels=as_row(x.labels)).loss * x.target_count for x in UNEVEN)
             / 84
@@ -137,7 +133,7 @@ def test_ten_lora_steps_match_peft(model_type, targets, tmp_path):
 def test_small_updates_are_not_rounded_away_in_bf16(tiny_llama):
     model = load_base(open_model(str(tiny_llama)), cpu_kernels("bf16"), trainable=True)
     weights = {name: model.trainable()[name] for name in ("model.norm.weight", "lm_head.weight")}
-    optimizer = Optimizer(weights, StepSettings(), torch.float32)
+    optimizer = Optimizer(Weights.whole(weights), StepSettings(), torch.float32)
     for weight in weights.values():
         weight.data.fill_(1.0)
         weight.grad = torch.ones_like(weight)
@@ -152,15 +148,16 @@ def test_small_updates_are_not_rounded_away_in_bf16(tiny_llama):
 @pytest.mark.parametrize("poisoned", ["loss", "gradient"])
 def test_a_non_finite_step_changes_nothing(tiny_llama, poisoned):
     model = adapted(tiny_llama, dropout=0)
-    optimizer = Optimizer(model.trainable(), StepSettings(), torch.float32)
-    train_step(model, optimizer, [batch_of(*UNEVEN)], 84, 1e-3)
-    before = copy.deepcopy(dict(optimizer.tensors()))
+    engine = Engine(model)
+    optimizer = Optimizer(engine.weights, StepSettings(), torch.float32)
+    train_step(engine, optimizer, [batch_of(*UNEVEN)], 84, 1e-3)
+    before = copy.deepcopy({key: x for key, x, _ in optimizer.to_save()})
     if poisoned == "loss":
         model.model.norm.weight[0] = torch.nan
     else:
         next(iter(model.trainable().values())).register_hook(lambda gradient: gradient * torch.inf)
-    assert not train_step(model, optimizer, [batch_of(*UNEVEN)], 84, 1e-3).applied
-    torch.testing.assert_close(dict(optimizer.tensors()), before, atol=0, rtol=0)
+    assert not train_step(engine, optimizer, [batch_of(*UNEVEN)], 84, 1e-3).applied
+    torch.testing.assert_close({key: x for key, x, _ in optimizer.to_save()}, before, atol=0, rtol=0)
     assert all(weight.grad is None for weight in model.parameters())
 
 

@@ -1,7 +1,7 @@
 """What `train` checks before it loads a weight: that it can do what is asked, and that the run will fit."""
 
 import logging
-import os
+from dataclasses import replace
 
 from zenith.api.forecast import (
     Forecast,
@@ -15,37 +15,39 @@ from zenith.api.preparation import Preparation
 from zenith.kernels.plain import Kernels
 from zenith.planning.extent import Extent
 from zenith.planning.job import Job
+from zenith.planning.layout import Layout, check_layout, check_processes
 from zenith.planning.machine import this_machine
 from zenith.planning.remedies import remedies
+from zenith.spec.defaults import check
 from zenith.spec.errors import InputError
+from zenith.spec.ranks import Place
 from zenith.spec.recipe import Recipe
 from zenith.spec.wording import size_text, train_command
 
 logger = logging.getLogger(__name__)
 
-_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size")
 
-
-def check_runnable(recipe: Recipe) -> None:
+def check_runnable(recipe: Recipe, place: Place) -> None:
     if not recipe.train_data and not recipe.mock_data:
         raise InputError("There is nothing to train on. Pass --train_data FILE, or --mock_data.")
-    if split := [name for name in _SIZES if getattr(recipe, name) > 1]:
-        raise InputError(
-            f"{split[0]} is {getattr(recipe, split[0])}, but this Zenith trains on one device. "
-            f"Pass {' '.join(f'--{name} 1' for name in split)}. `zenith plan` takes the sizes as they are."
-        )
-    if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
-        raise InputError("This Zenith trains on one device. Start it as one process, without torchrun.")
-    notice_idle_parallelism(recipe, devices=1)
+    check_processes(Layout.of(recipe, place.size))
+    check(recipe, ranks_of(recipe, place))
+    notice_idle_parallelism(recipe, place.size)
     if recipe.architecture and recipe.adapts:
         logger.warning("An adapter on random weights learns little. It serves to try out memory and speed.")
 
 
-def forecast_here(prepared: Preparation, kernels: Kernels) -> Forecast:
+def ranks_of(recipe: Recipe, place: Place) -> int:
+    """Data-parallel."""
+    return Layout.of(recipe, place.size).ranks
+
+
+def forecast_here(prepared: Preparation, kernels: Kernels, place: Place) -> Forecast:
     model = inventory_of(prepared.recipe, prepared.base, prepared.new_tokens)
-    return foresee(
-        Job(prepared.recipe, model, Extent.of(prepared.corpus), this_machine(kernels)), prepared.base
-    )
+    machine = replace(this_machine(kernels, place.local_size), devices=place.size)
+    job = Job(prepared.recipe, model, Extent.of(prepared.corpus), machine)
+    check_layout(job.layout, model)
+    return foresee(job, prepared.base)
 
 
 def admit(forecast: Forecast, asked: Recipe) -> None:
@@ -68,9 +70,10 @@ def admit(forecast: Forecast, asked: Recipe) -> None:
 
 
 def _advice(job: Job, asked: Recipe) -> str:
-    found = [remedy for remedy in remedies(job) if remedy.devices == 1]
+    devices = job.machine.devices
+    found = [remedy for remedy in remedies(job) if remedy.devices == devices]
     if not found:
         return "No setting makes it fit. Choose a smaller model, or a larger machine."
-    changes = "".join(f"\n  {remedy.describe(devices=1)}" for remedy in found)
+    changes = "".join(f"\n  {remedy.describe(devices)}" for remedy in found)
     command = train_command(None, asked.asked(), found[0].settings)
     return f"It would with any of these, best first:{changes}\nThe first, as a command:\n  {command}"

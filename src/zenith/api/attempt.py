@@ -15,22 +15,23 @@ from zenith.api.previews import Previews
 from zenith.api.requantising import Yardstick
 from zenith.api.trainee import Trainee
 from zenith.inference.heldout import Losses, measure
-from zenith.kernels.devices import peak_memory
-from zenith.model.batch import PassLimit
-from zenith.model.language_model import LanguageModel
+from zenith.kernels.devices import choose_kernels, peak_memory
+from zenith.kernels.plain import Kernels
+from zenith.parallel.engine import Engine
+from zenith.parallel.world import World
 from zenith.runs.document import Document
 from zenith.runs.folder import RunFolder
 from zenith.runs.logs import EventLog, MetricsLog
 from zenith.runs.summary import Reply, Summary, Verdict
 from zenith.spec.defaults import ResolvedRecipe
 from zenith.spec.errors import ExitCode, InputError, RunError, first_line
+from zenith.spec.recipe import MachineSettings
 from zenith.spec.sample import Sample
 from zenith.training.checkpoints import Checkpoints
 from zenith.training.loop import Cadence, Loop
 from zenith.training.optimizer import Optimizer
 from zenith.training.progress import Measurement
 from zenith.training.schedule import Schedule
-from zenith.training.step import Packing
 from zenith.training.stopping import StopRequested, StopSignal
 from zenith.training.verdict import judge
 
@@ -44,10 +45,10 @@ class Baseline(Document):
     replies: list[str]
 
 
-def assemble_loop(recipe: ResolvedRecipe, model: LanguageModel, limit: PassLimit, run: RunFolder) -> Loop:
+def assemble_loop(recipe: ResolvedRecipe, engine: Engine, run: RunFolder) -> Loop:
     return Loop(
-        model,
-        Optimizer(model.trainable(), recipe, model.kernels.dtype),
+        engine,
+        Optimizer(engine.weights, recipe, engine.model.kernels.dtype),
         Schedule(
             recipe.lr_schedule,
             recipe.learning_rate,
@@ -55,9 +56,9 @@ def assemble_loop(recipe: ResolvedRecipe, model: LanguageModel, limit: PassLimit
             recipe.max_steps,
             recipe.min_lr_ratio,
         ),
-        Packing(limit, model.kernels.device, recipe.seed),
+        recipe.seed,
         Cadence(recipe.eval_every, recipe.checkpoint_every, recipe.early_stopping_patience),
-        Checkpoints(run.checkpoints, recipe.keep_checkpoints, recipe.keep_every),
+        Checkpoints(run.checkpoints, recipe.keep_checkpoints, recipe.keep_every, engine.world),
         MetricsLog(run.metrics),
         EventLog(run.events),
     )
@@ -71,6 +72,10 @@ class Attempt:
     run: RunFolder
     flops_per_token: float  # the model's own, without recomputation
 
+    @property
+    def world(self) -> World:
+        return self.loop.world
+
     def make(self, stop: StopSignal) -> Summary:
         """However it ends, summary.json says how."""
         try:
@@ -81,17 +86,22 @@ class Attempt:
             explained = explain(error, self.run)
             code = ExitCode.BAD_INPUT if isinstance(explained, InputError) else ExitCode.FAILED
             with suppress(OSError):
-                self._close(self._summary(status="failed", exit_code=code, cause=first_line(explained)))
+                if self.world.leads:
+                    self._close(self._summary(status="failed", exit_code=code, cause=first_line(explained)))
             raise
-        return self._close(summary)
+        peak = max(self.world.gather(summary.peak_memory_bytes))
+        return self.world.by_leader(
+            lambda: self._close(summary.model_copy(update={"peak_memory_bytes": peak}))
+        )
 
     def _train(self, stop: StopSignal) -> Summary:
         recipe, corpus, loop = self.prepared.recipe, self.prepared.corpus, self.loop
         previews = Previews.of(self.prepared)
-        baseline = Baseline.read(self.run.baseline) or self._measure_baseline(previews)
+        known = self.world.by_leader(lambda: Baseline.read(self.run.baseline))
+        baseline = known or self._measure_baseline(previews)
         held_out = self._held_out(len(baseline.losses.sums) if baseline.losses else 0)
         loop.resume()
-        if loop.progress.step:
+        if loop.progress.step and self.world.leads:
             logger.info("Resuming after step %d.", loop.progress.step)
             loop.events.record("resume", f"after step {loop.progress.step}")
         loop.run(corpus.steps(recipe.global_batch_size, loop.progress.step), held_out, stop)
@@ -102,8 +112,8 @@ class Attempt:
         losses = self._measure(self._held_out(count))
         if losses:
             logger.info("Held-out loss before training: %.4f", losses.mean)
-        baseline = Baseline(losses=losses, replies=previews.replies(self.trainee.model))
-        baseline.write(self.run.baseline)
+        baseline = Baseline(losses=losses, replies=previews.replies(self.loop.engine))
+        self.world.by_leader(lambda: baseline.write(self.run.baseline))
         return baseline
 
     def _conclude(self, baseline: Baseline, previews: Previews) -> Summary:
@@ -117,11 +127,9 @@ class Attempt:
             cause = f"stopped early, after {progress.since_best} evaluations without a new best"
         if verdict == "worse" and recipe.keep == "best":
             exit_code, cause = ExitCode.GOT_WORSE, "the held-out loss got worse, so no model was written"
-            remove_outputs(self.run)
+            self.world.by_leader(lambda: remove_outputs(self.run))
         outputs = self._write_outputs(baseline.losses, result) if exit_code == ExitCode.DONE else Outputs()
-        replies = zip(
-            previews.questions(), baseline.replies, previews.replies(self.trainee.model), strict=True
-        )
+        replies = zip(previews.questions(), baseline.replies, previews.replies(self.loop.engine), strict=True)
         return self._summary(
             status="finished",
             exit_code=exit_code,
@@ -137,11 +145,25 @@ class Attempt:
         )
 
     def _write_outputs(self, before: Losses | None, result: Measurement | None) -> Outputs:
-        yardstick = None
+        """No one rank need hold the whole result, so the leader streams it from its checkpoint."""
+        yardstick, engine = None, self.loop.engine
         if before and result:
             samples = self._held_out(len(before.sums))
-            yardstick = Yardstick(samples, before.mean, result.losses.mean, self.trainee.model.kernels)
-        return write_outputs(self.trainee.stored, self.run, self.prepared.recipe.max_seq_length, yardstick)
+            yardstick = Yardstick(samples, before.mean, result.losses.mean, self._kernels_for_one_copy())
+        step = result.step if result else self.loop.progress.step
+        trained = engine.weights.tensors if self.world.size == 1 else self.loop.checkpoints.open(step)
+        if trained is None:
+            raise RunError(f"The checkpoint of step {step} is damaged. The same command makes it again.")
+        length = self.prepared.recipe.max_seq_length
+        return self.world.by_leader(
+            lambda: write_outputs(self.trainee.stored_with(trained), self.run, length, yardstick)
+        )
+
+    def _kernels_for_one_copy(self) -> Kernels:
+        """A model that took several devices may not fit on one, but a CPU can map its file."""
+        kernels = self.loop.engine.model.kernels
+        is_at_hand = self.world.size == 1 or kernels.device.type == "cpu"
+        return kernels if is_at_hand else choose_kernels(MachineSettings(device="cpu"))
 
     def _restore_result(self) -> Measurement | None:
         """Leaves the weights of the result in the model."""
@@ -159,11 +181,11 @@ class Attempt:
         return [self.prepared.corpus.held_out[index] for index in range(count)]
 
     def _measure(self, samples: Sequence[Sample]) -> Losses | None:
-        return measure(self.trainee.model, samples, self.loop.packing.limit) if samples else None
+        return measure(self.loop.engine, samples) if samples else None
 
     def _summary(self, **ending: Any) -> Summary:
         progress = self.loop.progress
-        speed = progress.tokens / progress.seconds if progress.step else None
+        speed = progress.tokens / progress.seconds / self.world.size if progress.step else None
         return Summary(
             steps=progress.step,
             skipped_steps=progress.skipped,
@@ -171,7 +193,8 @@ class Attempt:
             tokens_per_second=speed and round(speed, 1),
             median_step_seconds=self.loop.metrics.median_step_seconds(),
             model_tflops=speed and float(f"{speed * self.flops_per_token / 1e12:.3g}"),
-            peak_memory_bytes=peak_memory(self.trainee.model.kernels.device),
+            peak_memory_bytes=peak_memory(self.loop.engine.model.kernels.device),
+            devices=self.world.size,
             **ending,
         )
 
@@ -195,6 +218,8 @@ def explain(error: Exception, run: RunFolder) -> Exception:
             "The run is out of memory. "
             "Try --gradient_checkpointing, --batch_size 1, a lower --max_seq_length, or --use_lora."
         )
+    if isinstance(error, torch.distributed.DistError) or "gloo/transport" in str(error):
+        return RunError(f"Another rank has failed or cannot be reached: {first_line(error)}.")
     return error
 
 

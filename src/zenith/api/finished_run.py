@@ -11,7 +11,6 @@ from zenith.corpus.loading import Corpus
 from zenith.formats.gguf.tokenizer_in import writes_bos
 from zenith.formats.source import open_adapter, open_model
 from zenith.formats.stored import LazyWeights, StoredModel
-from zenith.formats.tensor_files import read_tensor
 from zenith.kernels.devices import choose_kernels
 from zenith.runs.folder import RunFolder
 from zenith.runs.record import RunRecord
@@ -62,11 +61,11 @@ def _before_rounding(run: RunFolder, record: RunRecord, summary: Summary | None)
             logger.warning("The run's base cannot be opened: %s.", first_line(error))
             return None
         return adapted if adapted.fingerprint() == record.fingerprints.get("base_model") else None
-    files = Checkpoints(run.checkpoints, 1, None).files(summary.result_step or 0) if summary else None
-    if files is None:
+    checkpoint = Checkpoints(run.checkpoints, 1, None).open(summary.result_step or 0) if summary else None
+    if checkpoint is None:
         return None
     rounded = open_model(str(run.gguf))
-    weights = LazyWeights(lambda: rounded.weights.shapes, lambda name: read_tensor(files[name], name))
+    weights = LazyWeights(lambda: rounded.weights.shapes, checkpoint.__getitem__)
     return replace(rounded, weights=weights, quantized=None)
 
 

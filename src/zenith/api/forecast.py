@@ -11,6 +11,7 @@ from zenith.planning import disk
 from zenith.planning.fitting import Fit, fit
 from zenith.planning.inventory import Inventory, take_inventory
 from zenith.planning.job import Job
+from zenith.planning.layout import Layout
 from zenith.planning.memory import mapped_bytes
 from zenith.spec.defaults import LORA_RANK
 from zenith.spec.recipe import ParallelSettings, Recipe
@@ -47,13 +48,8 @@ def warn_of(forecast: Forecast) -> None:
 
 
 def notice_idle_parallelism(settings: ParallelSettings, devices: int) -> None:
-    no_ring = (
-        settings.context_parallel_size == 1 and "without context parallel it is exact and in blocks already"
-    )
     reasons = {
-        "shard": devices == 1 and "there is one device",
-        "use_ring_attention": no_ring,
-        "ring_chunk_size": no_ring,
+        "shard": Layout.of(settings, devices).shards == 1 and "no two devices would hold the same weights",
         "ring_overlap": "attention is exact, so it sees all that an overlap would add",
         "use_noc_optimization": "it is for Tenstorrent's compiler, which Zenith does not drive yet",
     }

@@ -8,8 +8,7 @@ import numpy as np
 
 from zenith.api.preparation import Preparation
 from zenith.corpus.chat_format import prompt_ids
-from zenith.inference.generation import Decoding, complete, decode
-from zenith.model.language_model import LanguageModel
+from zenith.inference.generation import Decoding, Reader, complete, decode
 from zenith.spec.sample import NO_TARGET, Sample
 from zenith.spec.shape import context_length_of
 
@@ -39,7 +38,7 @@ class Previews:
         opening, closing = _around_a_question(tokenizer, self.prepared.recipe.system_prompt)
         return [_between(decode(tokenizer, prompt), opening, closing) for prompt in self.prompts]
 
-    def replies(self, model: LanguageModel) -> list[str]:
+    def replies(self, model: Reader) -> list[str]:
         if not self.prompts:
             return []
         corpus = self.prepared.corpus

@@ -25,7 +25,8 @@ from zenith.inference.heldout import measure
 from zenith.kernels.allocator import keeping_freed_memory
 from zenith.kernels.plain import Kernels
 from zenith.model.batch import PassLimit
-from zenith.model.language_model import LanguageModel
+from zenith.parallel.engine import Engine
+from zenith.parallel.world import World
 from zenith.planning.extent import Load
 from zenith.planning.fitting import Fit
 from zenith.planning.job import Job
@@ -33,7 +34,7 @@ from zenith.planning.work import Pace, Work
 from zenith.spec.recipe import Recipe
 from zenith.spec.sample import NO_TARGET, Sample
 from zenith.training.optimizer import Optimizer
-from zenith.training.step import Packing, accumulate_gradients
+from zenith.training.step import accumulate_gradients, passes_of
 
 _REPLY_TOKENS = 6
 # A process pays once for loading the optimiser's code, and for each page of memory that it first touches.
@@ -74,9 +75,9 @@ def rehearse(job: Job, fit: Fit, config: Mapping[str, Any], kernels: Kernels) ->
 
     prepared = _prepare(job, _miniature(config, job, share), length, fit.checkpointing)
     samples = [_with_targets(x, mean.targets / mean.tokens) for x in next(prepared.corpus.steps(count))]
-    model, loading = _load(prepared, job, kernels)
+    engine, loading = _load(prepared, job, kernels, PassLimit(count * length))
     with keeping_freed_memory():
-        timings = _time(model, Optimizer(model.trainable(), prepared.recipe, kernels.dtype), samples)
+        timings = _time(engine, Optimizer(engine.weights, prepared.recipe, kernels.dtype), samples)
 
     miniature = inventory_of(prepared.recipe, prepared.base)
     work, larger = Work.of(miniature, Load.of(samples), adapts), job.model.active / miniature.active
@@ -92,12 +93,11 @@ def rehearse(job: Job, fit: Fit, config: Mapping[str, Any], kernels: Kernels) ->
     )
 
 
-def _time(model: LanguageModel, optimizer: Optimizer, samples: list[Sample]) -> _Timings:
-    tokens = sum(map(len, samples))
-    packing = Packing(PassLimit(tokens, model.samples_per_pass), model.kernels.device, seed=0)
+def _time(engine: Engine, optimizer: Optimizer, samples: list[Sample]) -> _Timings:
+    tokens, model = sum(map(len, samples)), engine.model
 
     def one_pass() -> None:
-        accumulate_gradients(model, packing.passes(1, samples), tokens)
+        accumulate_gradients(engine, passes_of(engine, samples, seed=0, step=1), tokens)
 
     def update() -> None:
         optimizer.clip_gradients()
@@ -105,7 +105,7 @@ def _time(model: LanguageModel, optimizer: Optimizer, samples: list[Sample]) -> 
         optimizer.zero_grad()
 
     def evaluation() -> None:
-        measure(model, samples, packing.limit)
+        measure(engine, samples)
 
     def reply() -> None:
         complete(model, [[0], [1], [2]], Decoding((), _REPLY_TOKENS))
@@ -149,15 +149,17 @@ def _prepare(job: Job, config: Mapping[str, Any], length: int, checkpointing: bo
         return prepare(Recipe(**settings, gradient_checkpointing=checkpointing))
 
 
-def _load(prepared: Preparation, job: Job, kernels: Kernels) -> tuple[LanguageModel, float]:
+def _load(prepared: Preparation, job: Job, kernels: Kernels, limit: PassLimit) -> tuple[Engine, float]:
     """With the seconds that count: the real model need not draw or round its weights as this one does."""
     started = time.perf_counter()
     weights = dict(prepared.base.weights)
     if not job.recipe.architecture and (job.model.in_blocks or not job.recipe.use_qlora):
         started = time.perf_counter()
     drawn = LazyWeights(lambda: prepared.base.weights.shapes, weights.__getitem__)
-    trainee = load_trainee(replace(prepared, base=replace(prepared.base, weights=drawn)), kernels)
-    return trainee.model, time.perf_counter() - started
+    trainee = load_trainee(
+        replace(prepared, base=replace(prepared.base, weights=drawn)), kernels, limit, World()
+    )
+    return trainee.engine, time.perf_counter() - started
 
 
 def _with_targets(sample: Sample, share: float) -> Sample:

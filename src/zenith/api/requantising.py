@@ -13,6 +13,7 @@ from zenith.formats.loading import load_model
 from zenith.formats.source import open_model
 from zenith.inference.heldout import measure
 from zenith.kernels.plain import Kernels
+from zenith.parallel.engine import Engine
 from zenith.runs.atomic import whole_file
 from zenith.runs.summary import ENOUGH_KEPT, Export
 from zenith.spec.exports import Quant
@@ -41,7 +42,7 @@ class Yardstick:
         weights = sum(torch.Size(shape).numel() for shape in written.weights.shapes.values())
         if written.quantized or weights * self.kernels.dtype.itemsize < psutil.virtual_memory().available:
             try:
-                return measure(load_model(written, self.kernels), self.samples).mean
+                return measure(Engine(load_model(written, self.kernels)), self.samples).mean
             except torch.OutOfMemoryError:
                 pass
         logger.warning("There is too little memory to measure the model that was written.")

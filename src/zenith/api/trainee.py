@@ -1,55 +1,106 @@
-"""The model under training. The method is chosen here, and nothing after it asks which."""
+"""The model under training. The method and the layout are chosen here, and nothing after it asks which."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
+import torch
+from torch import Tensor
+
+from zenith.api.engines import engine_for, kernels_for
 from zenith.api.preparation import Preparation
 from zenith.formats.loading import load_base
 from zenith.formats.stored import LazyWeights, StoredModel, stop_ids
 from zenith.kernels.plain import Kernels
+from zenith.kernels.quantized import Weight, dense
 from zenith.model.adapter import Adapter, attach, new_adapter, select_layers
+from zenith.model.batch import PassLimit
 from zenith.model.language_model import LanguageModel
-from zenith.model.new_tokens import borrowed_rows, copy_rows, untrained_tokens, with_token_rows
+from zenith.model.new_tokens import borrowed_rows, untrained_tokens, with_token_rows
+from zenith.parallel.engine import Engine, Weights
+from zenith.parallel.world import World
 from zenith.spec.shape import vocabulary_of
 
 logger = logging.getLogger(__name__)
 
+Trained = Mapping[str, Tensor]  # whole, by name: the model's own, or a checkpoint's
+
 
 @dataclass(frozen=True)
 class Trainee:
-    model: LanguageModel
-    stored: StoredModel  # a view of the model's weights as they are at any moment, ready to be written
+    engine: Engine
+    parameters: int  # that train, on all ranks together
+    stored_with: Callable[[Trained], StoredModel]  # ready to be written
 
 
-def load_trainee(prepared: Preparation, kernels: Kernels) -> Trainee:
-    recipe, base = prepared.recipe, prepared.base
-    model = load_base(base, kernels, trainable=not recipe.adapts)
+def load_trainee(prepared: Preparation, kernels: Kernels, limit: PassLimit, world: World) -> Trainee:
+    recipe, base, is_split = prepared.recipe, prepared.base, world.size > 1
+    kernels = kernels_for(recipe, kernels, world)
+    model = world.together(lambda: load_base(base, kernels, trainable=not recipe.adapts, hollow=is_split))
     if recipe.gradient_checkpointing:
         model.checkpoint_layers()
+    names = list(model.token_tables())
+    tables = LazyWeights(
+        lambda: {name: base.weights.shapes[f"{name}.weight"] for name in names},
+        lambda name: base.weights[f"{name}.weight"],
+    )
     rows = vocabulary_of(base.config) or len(base.tokenizer)
     stops = [token for token in stop_ids(base) if token < rows] if prepared.corpus.has_chats else []
-    origins = borrowed_rows(model, stops)
+    origins = borrowed_rows(tables, stops)
     if recipe.adapts:
-        return Trainee(model, replace(base, adapter=attach(model, _first_adapter(prepared, model, origins))))
-    copy_rows(model, origins)
-    trained = model.trainable()
-    weights = LazyWeights(
-        lambda: base.weights.shapes,
-        lambda name: trained[name].detach().cpu() if name in trained else base.weights[name],
-    )
-    return Trainee(model, replace(base, weights=weights))
+        first = _first_adapter(prepared, model, tables, origins)
+        adapter = attach(model, first, torch.device("cpu") if is_split else None)
+        stored_with = _with_adapter(replace(base, adapter=adapter), model.trainable())
+    else:
+        stored_with = _with_weights(base)
+    parameters = sum(weight.numel() for weight in model.trainable().values())
+    engine = engine_for(recipe, model, base.weights, limit, world)
+    _copy_rows(engine.weights, tables, origins)
+    return Trainee(engine, parameters, stored_with)
 
 
-def _first_adapter(prepared: Preparation, model: LanguageModel, origins: Mapping[int, int]) -> Adapter:
+def _with_weights(base: StoredModel) -> Callable[[Trained], StoredModel]:
+    def stored_with(trained: Trained) -> StoredModel:
+        def read(name: str) -> Weight:
+            return trained[name].detach().cpu() if name in trained else base.weights[name]
+
+        return replace(base, weights=LazyWeights(lambda: base.weights.shapes, read))
+
+    return stored_with
+
+
+def _with_adapter(adapted: StoredModel, tensors: Trained) -> Callable[[Trained], StoredModel]:
+    """`tensors` are the adapter's own, by their names in the model."""
+
+    def stored_with(trained: Trained) -> StoredModel:
+        for name, tensor in tensors.items():
+            tensor.detach().copy_(trained[name].detach())
+        return adapted
+
+    return stored_with
+
+
+def _first_adapter(
+    prepared: Preparation, model: LanguageModel, tables: Mapping[str, Weight], origins: Mapping[int, int]
+) -> Adapter:
     recipe, corpus, adapter = prepared.recipe, prepared.corpus, prepared.base.adapter
     if adapter is None:
         assert recipe.lora_r is not None and recipe.lora_alpha is not None
         layers = select_layers(model.linear_names(), recipe.lora_target_modules)
         adapter = new_adapter(model, layers, recipe.lora_r, recipe.lora_alpha, recipe.seed)
     # LoRA alone cannot teach a model to write a token whose rows it never trained.
-    unseen = corpus.marker_ids if corpus.new_template else untrained_tokens(model, corpus.marker_ids)
+    unseen = corpus.marker_ids if corpus.new_template else untrained_tokens(tables, corpus.marker_ids)
     if unseen:
         tokens = " ".join(corpus.tokenizer.convert_ids_to_tokens(list(unseen)))
         logger.warning("The base model has not learnt %s, so their rows train with the adapter.", tokens)
-    return replace(with_token_rows(adapter, model, unseen, origins), dropout=recipe.lora_dropout)
+    return replace(with_token_rows(adapter, tables, unseen, origins), dropout=recipe.lora_dropout)
+
+
+@torch.no_grad()
+def _copy_rows(weights: Weights, tables: Mapping[str, Weight], origins: Mapping[int, int]) -> None:
+    """In the tables that train, on the rank that has the token."""
+    for table in tables:
+        if share := weights.shares.get(name := f"{table}.weight"):
+            for token, origin in origins.items():
+                if 0 <= (row := token - share.starts[0]) < share.shape[0]:
+                    weights.tensors[name][row] = dense(tables[table][origin : origin + 1])[0]

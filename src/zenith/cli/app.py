@@ -9,6 +9,7 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError, Parameter
 
 from zenith.spec.errors import ExitCode, InputError, RunError
+from zenith.spec.ranks import is_echo
 
 # Each is imported only when it runs, so that `zenith --help` answers at once.
 COMMANDS = {
@@ -38,11 +39,11 @@ def run(arguments: Sequence[str]) -> int:
         with reporting():
             return int(app(_normalised(arguments), print_error=False, exit_on_error=False) or 0)
     except (InputError, CycloptsError) as error:
-        return _fail(str(error), ExitCode.BAD_INPUT)
+        return _fail(error, ExitCode.BAD_INPUT)
     except RunError as error:
-        return _fail(str(error), ExitCode.FAILED)
+        return _fail(error, ExitCode.FAILED)
     except KeyboardInterrupt:
-        return _fail("interrupted.", 130)
+        return _fail(KeyboardInterrupt("interrupted."), 130)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -56,8 +57,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     sys.exit(status)
 
 
-def _fail(message: str, status: int) -> int:
-    print(f"error: {message}", file=sys.stderr)
+def _fail(error: BaseException, status: int) -> int:
+    if not is_echo(error):
+        print(f"error: {error}", file=sys.stderr)
     return status
 
 

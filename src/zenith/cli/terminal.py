@@ -11,6 +11,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from zenith.runs.step_report import StepReport
+from zenith.spec.ranks import Place
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -28,7 +29,7 @@ def reporting() -> Iterator[None]:
     logger, handler = logging.getLogger("zenith"), _Reporter()
     level = logger.level
     logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.INFO if Place.here().rank == 0 else logging.ERROR)
     try:
         yield
     finally:

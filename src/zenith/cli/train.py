@@ -16,6 +16,7 @@ from zenith.runs.folder import RunFolder
 from zenith.runs.scores import describe, read_scores
 from zenith.runs.summary import ENOUGH_KEPT, Export, Summary
 from zenith.spec.errors import ExitCode
+from zenith.spec.ranks import Place
 from zenith.spec.variables import environment
 from zenith.spec.wording import duration_text, size_text
 
@@ -41,7 +42,8 @@ def command(
 
     summary = train(asked, overwrite=overwrite)
     end_progress()
-    print(summary.model_dump_json() if json else "\n".join(_report(summary, Path(asked.output_dir))))
+    if Place.here().rank == 0:
+        print(summary.model_dump_json() if json else "\n".join(_report(summary, Path(asked.output_dir))))
     return summary.exit_code
 
 

@@ -99,6 +99,20 @@ def build_module(stored: StoredModel, dtype: torch.dtype, hollow: Container[str]
     return module
 
 
+def hollow_module(stored: StoredModel, dtype: torch.dtype, device: torch.device) -> "PreTrainedModel":
+    """With its matrices on the meta device, and its vectors and buffers on `device`."""
+    with torch.device("meta"):
+        matrices = {name for name, x in new_module(stored.config).named_parameters() if x.ndim > 1}
+    module = build_module(stored, dtype, hollow=matrices)
+    empty = {id(x): torch.nn.Parameter(x.to("meta")) for x in module.parameters() if x.ndim > 1}
+    for layer in module.modules():
+        for name, weight in list(layer.named_parameters(recurse=False)):
+            setattr(layer, name, empty.get(id(weight), weight))
+        for name, buffer in list(layer.named_buffers(recurse=False)):
+            setattr(layer, name, buffer.to(device))
+    return module
+
+
 def _class_and_config(keys: Mapping[str, Any]) -> tuple[Any, Any]:
     """Its own dropout is off: that draws on a generator, and a step must depend on its samples alone."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig

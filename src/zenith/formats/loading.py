@@ -5,7 +5,7 @@ import logging
 import torch
 from torch import nn
 
-from zenith.formats.foreign import build_module
+from zenith.formats.foreign import build_module, hollow_module
 from zenith.formats.stored import StoredModel
 from zenith.kernels.plain import Kernels
 from zenith.kernels.quantized import QuantizedTensor, dense
@@ -26,11 +26,17 @@ def load_model(stored: StoredModel, kernels: Kernels) -> LanguageModel:
     return model.requires_grad_(False)
 
 
-def load_base(stored: StoredModel, kernels: Kernels, *, trainable: bool) -> LanguageModel:
-    """Frozen weights that are quantised stay so."""
+def load_base(
+    stored: StoredModel, kernels: Kernels, *, trainable: bool, hollow: bool = False
+) -> LanguageModel:
+    """Frozen weights that are quantised stay so. A `hollow` model has its matrices on the meta device."""
     if shape := shape_of(stored.config):
-        return _load_decoder(stored, shape, kernels, trainable).requires_grad_(trainable)
-    return _load_foreign(stored, kernels, trainable).requires_grad_(trainable)
+        return _load_decoder(stored, shape, kernels, trainable, hollow).requires_grad_(trainable)
+    kind = stored.config["model_type"]
+    logger.warning("This %s model runs through transformers' own module, a sample at a time.", kind)
+    return (_hollow_foreign if hollow else _load_foreign)(stored, kernels, trainable).requires_grad_(
+        trainable
+    )
 
 
 def _dtype(kernels: Kernels, trainable: bool) -> torch.dtype:
@@ -38,7 +44,9 @@ def _dtype(kernels: Kernels, trainable: bool) -> torch.dtype:
     return torch.float32 if trainable else kernels.dtype
 
 
-def _load_decoder(stored: StoredModel, shape: ModelShape, kernels: Kernels, trainable: bool) -> Decoder:
+def _load_decoder(
+    stored: StoredModel, shape: ModelShape, kernels: Kernels, trainable: bool, hollow: bool
+) -> Decoder:
     model = Decoder(kernels, shape)
     sizes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
     for name in sorted(sizes.keys() | stored.weights.keys()):
@@ -48,7 +56,8 @@ def _load_decoder(stored: StoredModel, shape: ModelShape, kernels: Kernels, trai
                 f"and should be {sizes.get(name) or 'absent'}."
             )
     for name, size in sizes.items():
-        weight = stored.weights[name]
+        is_left = hollow and len(size) > 1
+        weight = torch.empty(size, device="meta") if is_left else stored.weights[name]
         owner, _, attribute = name.rpartition(".")
         layer = model.get_submodule(owner)
         if isinstance(weight, QuantizedTensor) and not trainable:
@@ -56,18 +65,27 @@ def _load_decoder(stored: StoredModel, shape: ModelShape, kernels: Kernels, trai
             setattr(layer, attribute, weight.to(kernels.device))
         else:
             values = dense(weight, _dtype(kernels, trainable) if len(size) == 2 else torch.float32)
-            setattr(layer, attribute, nn.Parameter(values.to(kernels.device, copy=True)))
+            setattr(
+                layer, attribute, nn.Parameter(values if is_left else values.to(kernels.device, copy=True))
+            )
     return model
 
 
 def _load_foreign(stored: StoredModel, kernels: Kernels, trainable: bool) -> LanguageModel:
     from zenith.model.foreign import ForeignModel  # imports transformers' modelling code, which is slow
 
-    kind = stored.config["model_type"]
-    logger.warning("This %s model runs through transformers' own module, a sample at a time.", kind)
     weights = dict(stored.weights) if stored.quantized and not trainable else {}
     blocks = {name: weight for name, weight in weights.items() if isinstance(weight, QuantizedTensor)}
     model = ForeignModel(kernels, build_module(stored, _dtype(kernels, trainable), hollow=blocks))
     for name, weight in blocks.items():
         model.stand_in(name.removesuffix(".weight"), weight.to(kernels.device))
     return model.to(kernels.device)
+
+
+def _hollow_foreign(stored: StoredModel, kernels: Kernels, trainable: bool) -> LanguageModel:
+    from zenith.model.foreign import ForeignModel
+
+    model = ForeignModel(kernels, hollow_module(stored, _dtype(kernels, trainable), kernels.device))
+    for name in model.linear_names() if stored.quantized and not trainable else ():
+        model.stand_in(name)
+    return model

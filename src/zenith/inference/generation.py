@@ -2,15 +2,21 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor
 
-from zenith.model.language_model import LanguageModel, Memory
+from zenith.model.language_model import Memory
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+
+class Reader(Protocol):
+    """A model, or an engine."""
+
+    def read(self, memories: Sequence[Memory], tokens: Sequence[Sequence[int]]) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,7 @@ class Decoding:
 
 
 def generate(
-    model: LanguageModel,
+    model: Reader,
     prompts: Sequence[Sequence[int]],
     decoding: Decoding,
     memories: Sequence[Memory] | None = None,
@@ -50,7 +56,7 @@ def generate(
         unread = {index: [token] for index, token in going_on}
 
 
-def complete(model: LanguageModel, prompts: Sequence[Sequence[int]], decoding: Decoding) -> list[list[int]]:
+def complete(model: Reader, prompts: Sequence[Sequence[int]], decoding: Decoding) -> list[list[int]]:
     replies: list[list[int]] = [[] for _ in prompts]
     for index, token in generate(model, prompts, decoding):
         replies[index].append(token)

@@ -13,6 +13,7 @@ import numpy as np
 from zenith.formats.gguf.tokenizer_out import adds_bos
 from zenith.inference.heldout import measure
 from zenith.model.language_model import LanguageModel
+from zenith.parallel.engine import Engine
 from zenith.spec.sample import NO_TARGET, Sample
 
 if TYPE_CHECKING:
@@ -34,5 +35,5 @@ def chunks_of(
 
 
 def perplexity(model: LanguageModel, chunks: Sequence[Sample]) -> float:
-    loss = measure(model, chunks).mean
+    loss = measure(Engine(model), chunks).mean
     return math.exp(loss) if loss < 700 else math.inf

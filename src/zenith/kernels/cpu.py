@@ -36,6 +36,10 @@ class CpuKernels(Kernels):
 class NativeKernels(CpuKernels):
     library: Library
 
+    @property
+    def attention_block(self) -> int:
+        return functions.ATTENTION_BLOCK
+
     def matmul(self, left: Tensor, right: Tensor, onto: Tensor | None = None, plus: Factors = None) -> Tensor:
         if not matmul.is_fastest(left.dtype) or left.numel() == 0 or right.numel() == 0:
             return super().matmul(left, right, onto, plus)
@@ -85,7 +89,7 @@ class NativeKernels(CpuKernels):
         return functions.paged_attention(self.library, (q, k, v), pages, paging, scale, window or 1 << 30)
 
     def cross_entropy(self, logits_tv: Tensor, targets: Tensor, differentiate: bool) -> Tensor:
-        if not logits_tv.is_contiguous() or targets.min() < 0 or targets.max() >= logits_tv.shape[1]:
+        if not logits_tv.is_contiguous() or ((targets < 0) | (targets >= logits_tv.shape[1])).any():
             return super().cross_entropy(logits_tv, targets, differentiate)  # which checks its indices
         losses = torch.empty(len(targets), dtype=torch.float32)
         arguments = logits_tv, targets.long().contiguous(), losses, *logits_tv.shape, int(differentiate)

@@ -1,17 +1,20 @@
 """Looks at the machine and chooses the device, the precision and the kernels."""
 
 import logging
+import os
 import re
 import resource
 import sys
 from pathlib import Path
 
+import psutil
 import torch
 
 from zenith.kernels.cpu import CpuKernels, NativeKernels
 from zenith.kernels.native.library import BuildError, load_library
 from zenith.kernels.plain import Kernels
 from zenith.spec.errors import InputError
+from zenith.spec.ranks import Place
 from zenith.spec.recipe import Device, MachineSettings, Precision
 
 logger = logging.getLogger(__name__)
@@ -36,6 +39,27 @@ def choose_kernels(settings: MachineSettings) -> Kernels:
             raise InputError(f"compile is on, but {error}. {remedy}") from error
         logger.warning("Using PyTorch's slower CPU kernels, since %s. %s", error, remedy)
         return CpuKernels(device, dtype)
+
+
+def take_place(device: torch.device, place: Place) -> None:
+    """Each rank on a machine takes its own GPU, or its own share of the cores."""
+    if place.size == 1:
+        return
+    count = {"cpu": place.local_size, "cuda": torch.cuda.device_count()}.get(device.type, 0)
+    if count < place.local_size:
+        raise InputError(
+            f"This machine has {place.local_size} ranks, and {count} {device.type} devices for them. "
+            "Start fewer, or pass --device cpu."
+        )
+    if device.type == "cuda":
+        torch.cuda.set_device(place.local_rank)
+    elif os.environ.get("OMP_NUM_THREADS", "1") == "1":  # which is torchrun's default, and no one's choice
+        torch.set_num_threads(max(1, _cores() // place.local_size))
+
+
+def _cores() -> int:
+    threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return threads * (psutil.cpu_count(logical=False) or 1) // (psutil.cpu_count() or 1)
 
 
 def tokens_per_pass(device: torch.device) -> int:
@@ -89,7 +113,7 @@ def _has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     if device.type == "mps":
-        return torch.backends.mps.is_macos_or_newer(14, 0)
+        return bool(torch.backends.mps.is_macos_or_newer(14, 0))
     # oneDNN also says yes where it would emulate bf16 on older AVX-512, more slowly than f32.
     capabilities = torch.cpu.get_capabilities()
     instructions = any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))

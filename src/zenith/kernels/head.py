@@ -4,6 +4,7 @@ Full logits are the largest tensor of a training step. Here they never exist: ea
 into their own gradient, which is used at once.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -14,11 +15,14 @@ from zenith.kernels.plain import Kernels
 
 CHUNK = 512  # positions
 
+CrossEntropy = Callable[[Tensor, Tensor, bool], Tensor]
+
 
 class Head(NamedTuple):
     weight: Matrix  # [V, C]
     token_ids: Tensor | None = None  # tokens whose rows of the weight are replaced
     token_rows: Tensor | None = None  # by these
+    cross_entropy: CrossEntropy | None = None  # in place of the kernels', if other ranks have other rows
 
 
 def head_logits(kernels: Kernels, hidden: Tensor, head: Head) -> Tensor:
@@ -32,7 +36,8 @@ def head_losses(kernels: Kernels, hidden: Tensor, head: Head, targets: Tensor) -
     """The loss at each position, with no gradient."""
     head = head._replace(weight=readied(kernels, head.weight))
     chunks = zip(hidden.split(CHUNK), targets.split(CHUNK), strict=True)
-    return torch.cat([kernels.cross_entropy(head_logits(kernels, x, head), y, False) for x, y in chunks])
+    cross_entropy = head.cross_entropy or kernels.cross_entropy
+    return torch.cat([cross_entropy(head_logits(kernels, x, head), y, False) for x, y in chunks])
 
 
 def head_loss(kernels: Kernels, hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
@@ -50,6 +55,7 @@ class _HeadLoss(torch.autograd.Function):
         weight: Matrix,
         token_ids: Tensor | None,
         token_rows: Tensor | None,
+        cross_entropy: CrossEntropy | None,
     ) -> Tensor:
         matrix = readied(kernels, weight)
         head = Head(matrix, token_ids, token_rows)
@@ -60,7 +66,7 @@ class _HeadLoss(torch.autograd.Function):
         drows = None if token_rows is None else torch.zeros_like(token_rows, dtype=torch.float32)
         for x, y, dx in zip(hidden.split(CHUNK), targets.split(CHUNK), dhidden.split(CHUNK), strict=True):
             dlogits = head_logits(kernels, x, head)
-            loss += kernels.cross_entropy(dlogits, y, True).sum()
+            loss += (cross_entropy or kernels.cross_entropy)(dlogits, y, True).sum()
             through_rows = None
             if token_rows is not None and drows is not None:
                 replaced = dlogits[:, token_ids]
@@ -70,7 +76,7 @@ class _HeadLoss(torch.autograd.Function):
             dx.copy_(project_back(kernels, dlogits, matrix, plus=through_rows))
             if dweight is not None:
                 kernels.matmul(dlogits.T, x, onto=dweight)
-        ctx.gradients = dhidden, dweight, None, drows
+        ctx.gradients = dhidden, dweight, None, drows, None
         return loss
 
     @staticmethod

@@ -18,7 +18,8 @@ class LowRank(NamedTuple):
 def linear(
     kernels: Kernels, x: Tensor, weight: Matrix, bias: Tensor | None, update: LowRank | None
 ) -> Tensor:
-    return cast(Tensor, _Linear.apply(kernels, x, weight, bias, *(update or (None, None, None))))
+    trained = [] if isinstance(weight, Tensor) else [x for x in weight if getattr(x, "requires_grad", False)]
+    return cast(Tensor, _Linear.apply(kernels, x, weight, bias, *(update or (None, None, None)), *trained))
 
 
 class _Linear(torch.autograd.Function):
@@ -32,6 +33,7 @@ class _Linear(torch.autograd.Function):
         a: Tensor | None,
         b: Tensor | None,
         keep: Tensor | None,
+        *trained_parts: Tensor,  # all the parts of `weight`, or none
     ) -> Tensor:
         narrow = update = None
         if a is not None and b is not None:
@@ -40,8 +42,8 @@ class _Linear(torch.autograd.Function):
         y = project(kernels, x, weight, plus=update)
         if bias is not None:
             y += bias
-        ctx.kernels, ctx.weight = kernels, weight
-        needs_x = ctx.needs_input_grad[2] or a is not None
+        ctx.kernels, ctx.weight, ctx.heights = kernels, weight, [len(part) for part in trained_parts]
+        needs_x = ctx.needs_input_grad[2] or trained_parts or a is not None
         ctx.save_for_backward(x if needs_x else None, narrow, a, b, keep)
         return y
 
@@ -58,8 +60,9 @@ class _Linear(torch.autograd.Function):
             update = dnarrow, a
         if needs_dx:
             dx = project_back(ctx.kernels, dy, ctx.weight, plus=update if keep is None else None)
-            if keep is not None:
+            if keep is not None and update is not None:
                 dx.addcmul_(matmul(*update), keep)
         dweight = matmul(dy.T, x) if needs_dweight else None
         dbias = dy.sum(0) if needs_dbias else None
-        return None, dx, dweight, dbias, da, db, None
+        dparts = matmul(dy.T, x).split(ctx.heights) if ctx.heights else ()
+        return None, dx, dweight, dbias, da, db, None, *dparts

@@ -10,7 +10,7 @@ from zenith.kernels.plain import Factors, Kernels
 from zenith.kernels.quantized import Weight
 
 Matrix = Tensor | Sequence[Weight]
-"""Ready for the matmul, or frozen parts, one below another, that are expanded for each use and let go."""
+"""Ready for the matmul, or parts, one below another, that are expanded for each use and let go."""
 
 BAND = 1 << 24  # weights: 32 MB in bf16, where a large model's head has over 1 GB
 

@@ -4,7 +4,7 @@ Shapes: T tokens, C channels, H query heads, G key-value heads, D head size, V v
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import torch
@@ -22,6 +22,13 @@ Factors = tuple[Tensor, Tensor] | None
 class Kernels:
     device: torch.device
     dtype: torch.dtype  # of matmuls and what flows between them; the residual stream is always f32
+    # Fused copies of weights last from pass to pass, unless the weights themselves come and go.
+    keeps_copies: bool = field(default=True, kw_only=True)
+
+    @property
+    def attention_block(self) -> int | None:
+        """The most keys whose scores `attention` holds at once, if it goes by blocks."""
+        return 256 if self.device.type == "cuda" else None
 
     def matmul(self, left: Tensor, right: Tensor, onto: Tensor | None = None, plus: Factors = None) -> Tensor:
         """`left @ right` plus a second product, added in place to `onto`, which may be f32. No gradient."""

@@ -61,12 +61,12 @@ def new_adapter(model: LanguageModel, layers: Sequence[str], rank: int, alpha: f
     return Adapter(rank, alpha, factors, transposed=transposed)
 
 
-def attach(model: LanguageModel, adapter: Adapter) -> Adapter:
+def attach(model: LanguageModel, adapter: Adapter, kept_on: torch.device | None = None) -> Adapter:
     """Puts a copy of the adapter on the model. The adapter returned shares its tensors as they train."""
     device, layers, tables = model.kernels.device, set(model.linear_names()), model.token_tables()
 
     def own(tensor: Tensor) -> Tensor:
-        return tensor.to(device, torch.float32, copy=True).contiguous()
+        return tensor.to(kept_on or device, torch.float32, copy=True).contiguous()
 
     factors = {name: (own(a), own(b)) for name, (a, b) in adapter.factors.items()}
     for name, (a, b) in factors.items():

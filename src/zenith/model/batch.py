@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from zenith.kernels.plain import Kernels
 from zenith.spec.sample import NO_TARGET, Sample
 
 
@@ -18,6 +20,9 @@ class MicroBatch:
     predicting: Tensor  # the indices of the tokens that a target follows
     targets: Tensor  # and those targets
     dropout_keys: Tensor | None = None  # [T]; without them nothing is dropped
+    stream: tuple[Tensor, ...] | None = None  # as the layers on earlier ranks have left it
+
+    PER_TOKEN: ClassVar = ("tokens", "positions", "dropout_keys")
 
     @classmethod
     def of(
@@ -39,6 +44,21 @@ class MicroBatch:
     @property
     def lengths(self) -> list[int]:
         return self.bounds.diff().tolist()
+
+    def attention(
+        self, kernels: Kernels, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        return kernels.attention(q, k, v, self.bounds, scale, window)
+
+    def sample_sums(self, x: Tensor) -> Tensor:
+        """[T, ...] to [samples, ...]."""
+        samples = torch.repeat_interleave(self.bounds.diff()).to(x.device)
+        return x.new_zeros(len(self.bounds) - 1, *x.shape[1:]).index_add(0, samples, x)
+
+    def target_sums(self, x: Tensor) -> Tensor:
+        """[targets] to f64 [samples], on the CPU."""
+        samples = torch.bucketize(self.predicting.cpu(), self.bounds[1:], right=True)
+        return torch.zeros(len(self.bounds) - 1, dtype=torch.float64).index_add(0, samples, x.cpu().double())
 
 
 @dataclass(frozen=True)

@@ -57,12 +57,12 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, inputs: LayerInputs) -> Tensor:
         shape, batch = self._shape, inputs.batch
-        qkv = self._qkv(x, batch.dropout_keys).view(len(x), -1, shape.head_dim)
-        q, k, v = qkv.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
+        heads = [layer.outputs // shape.head_dim for layer in (self.q_proj, self.k_proj, self.v_proj)]
+        q, k, v = self._qkv(x, batch.dropout_keys).view(len(x), sum(heads), shape.head_dim).split(heads, 1)
         q = self._kernels.rotate(self.q_norm(q), *inputs.angles)
         k = self._kernels.rotate(self.k_norm(k), *inputs.angles)
         if inputs.cache is None:
-            mixed = self._kernels.attention(q, k, v, batch.bounds, shape.attention_scale, self._window)
+            mixed = batch.attention(self._kernels, q, k, v, shape.attention_scale, self._window)
         else:
             mixed = self._kernels.paged_attention(q, k, v, *inputs.cache, shape.attention_scale, self._window)
         return self._output(mixed.flatten(1), batch.dropout_keys)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from zenith.kernels.head import Head, head_logits, head_loss, head_losses
 from zenith.kernels.plain import Kernels
 from zenith.model.batch import MicroBatch
 from zenith.model.block import Block, LayerInputs, Norm
@@ -34,12 +33,16 @@ class Trunk(nn.Module):
 
     def forward(self, batch: MicroBatch, cache: Sequence[LayerCache] | None = None) -> Tensor:
         """Returns the states at `batch.predicting` alone."""
-        residual = self.embed_tokens(batch.tokens)
-        if self._shape.family.scaled_embedding:
-            residual = residual * self._shape.hidden_size**0.5
-        update = torch.zeros_like(residual, dtype=self._kernels.dtype)
+        residual, update = self.advance(batch, cache)
+        return self.norm.after_adding(residual, update)[1].index_select(0, batch.predicting)
+
+    def advance(self, batch: MicroBatch, cache: Sequence[LayerCache] | None = None) -> tuple[Tensor, ...]:
+        """The stream after the layers that this rank has."""
+        residual, update = batch.stream or self._first_stream(self.embed_tokens(batch.tokens))
         angles = {rope: table.at(batch.positions) for rope, table in self._ropes.items()}
         for index, (block, layer) in enumerate(zip(self.layers, self._shape.layers, strict=True)):
+            if block is None:
+                continue
             inputs = LayerInputs(batch, angles[layer.rope], None if cache is None else cache[index])
             if self.recompute and torch.is_grad_enabled():
                 residual, update = checkpoint(
@@ -47,7 +50,16 @@ class Trunk(nn.Module):
                 )
             else:
                 residual, update = block(residual, update, inputs)
-        return self.norm.after_adding(residual, update)[1].index_select(0, batch.predicting)
+        return residual, update
+
+    def blank_stream(self, tokens: int) -> tuple[Tensor, ...]:
+        """Of the shapes and types that pass from layer to layer."""
+        return self._first_stream(torch.zeros(tokens, self._shape.hidden_size, device=self._kernels.device))
+
+    def _first_stream(self, embedded: Tensor) -> tuple[Tensor, ...]:
+        if self._shape.family.scaled_embedding:
+            embedded = embedded * self._shape.hidden_size**0.5
+        return embedded, torch.zeros_like(embedded, dtype=self._kernels.dtype)
 
 
 class Decoder(LanguageModel):
@@ -56,23 +68,22 @@ class Decoder(LanguageModel):
         self.shape = shape
         self.model = Trunk(kernels, shape)
         self.lm_head = None if shape.tied else TokenTable(kernels, shape.vocab_size, shape.hidden_size)
-        self._cache = KeyValueCache(kernels, shape)
+        self.cache = KeyValueCache(kernels, shape)
 
     def loss(self, batch: MicroBatch) -> Tensor:
-        return head_loss(self.kernels, self.model(batch), self._head(), batch.targets)
+        return self._head().loss(self.model(batch), batch.targets)
 
     @torch.no_grad()
     def target_losses(self, batch: MicroBatch) -> Tensor:
-        return head_losses(self.kernels, self.model(batch), self._head(), batch.targets)
+        return self._head().losses(self.model(batch), batch.targets)
 
     @torch.no_grad()
-    def logits(self, batch: MicroBatch) -> Tensor:
-        return head_logits(self.kernels, self.model(batch), self._head()).float()
+    def logits(self, batch: MicroBatch, cache: Sequence[LayerCache] | None = None) -> Tensor:
+        return self._head().logits(self.model(batch, cache))
 
     @torch.no_grad()
     def read(self, memories: Sequence[Memory], tokens: Sequence[Sequence[int]]) -> Tensor:
-        hidden = self.model(*self._cache.extend(memories, tokens))
-        return head_logits(self.kernels, hidden, self._head()).float()
+        return self.logits(*self.cache.extend(memories, tokens))
 
     def checkpoint_layers(self) -> None:
         self.model.recompute = True
@@ -89,5 +100,11 @@ class Decoder(LanguageModel):
     def train_token_rows(self, table: str, rows: TokenRows) -> None:
         self.get_submodule(table).trained = rows
 
-    def _head(self) -> Head:
-        return (self.model.embed_tokens if self.lm_head is None else self.lm_head).as_head()
+    def blocks(self) -> list[nn.Module]:
+        return [block for block in self.model.layers if block is not None]
+
+    def after_layers(self) -> list[nn.Module]:
+        return [self.model.norm, self._head()]
+
+    def _head(self) -> TokenTable:
+        return self.model.embed_tokens if self.lm_head is None else self.lm_head

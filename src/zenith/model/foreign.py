@@ -86,7 +86,7 @@ class ForeignModel(LanguageModel):
     def read(self, memories: Sequence[Memory], tokens: Sequence[Sequence[int]]) -> Tensor:
         self._drop_nothing()
         was_training = self.module.training
-        self.module.eval()  # a layer that checkpoints in training keeps no cache
+        self._set_training(False)  # a layer that checkpoints in training keeps no cache
         logits = []
         for memory, more in zip(memories, tokens, strict=True):
             memory.tokens += more
@@ -95,7 +95,7 @@ class ForeignModel(LanguageModel):
             output = self._call(self.module, unread, use_cache=True, **cache)
             memory.state = output.get("cache")
             logits.append(output.logits[0, -1].float())
-        self.module.train(was_training)
+        self._set_training(was_training)
         return torch.stack(logits)
 
     def checkpoint_layers(self) -> None:
@@ -103,7 +103,7 @@ class ForeignModel(LanguageModel):
             kind = self.module.config.model_type
             raise InputError(f"transformers' {kind} has no gradient checkpointing. Leave that setting out.")
         self.module.activation_checkpointing_enable({"use_reentrant": False})
-        self.module.train()
+        self._set_training(True)
 
     def linear_names(self) -> list[str]:
         head = self.module.get_output_embeddings()
@@ -124,6 +124,10 @@ class ForeignModel(LanguageModel):
         self.module.set_submodule(name, layer)
         self._stand_ins.append(layer)
         return layer
+
+    def blocks(self) -> list[nn.Module]:
+        lists = [module for module in self.module.modules() if isinstance(module, nn.ModuleList)]
+        return list(max(lists, key=lambda layers: len(list(layers.parameters())), default=[]))
 
     def token_tables(self) -> dict[str, nn.Module]:
         embedding, head = self.module.get_input_embeddings(), self.module.get_output_embeddings()
@@ -189,6 +193,11 @@ class ForeignModel(LanguageModel):
     def _autocast(self) -> torch.autocast:
         mixed = self.kernels.dtype != torch.float32
         return torch.autocast(self.kernels.device.type, torch.bfloat16, enabled=mixed)
+
+    def _set_training(self, training: bool) -> None:
+        """transformers' own `train` also sets out to swap in kernels from the hub."""
+        for module in self.module.modules():
+            module.training = training
 
     def _drop_nothing(self) -> None:
         for layer in self._stand_ins:

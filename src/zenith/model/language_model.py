@@ -6,12 +6,14 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from zenith.kernels.plain import Kernels
 from zenith.model.batch import MicroBatch
 from zenith.model.linear import Linear
 from zenith.model.vocabulary import TokenRows
+from zenith.spec.sample import NO_TARGET, Sample
 
 
 @dataclass
@@ -66,6 +68,15 @@ class LanguageModel(nn.Module, ABC):
     @abstractmethod
     def train_token_rows(self, table: str, rows: TokenRows) -> None:
         """Lets `rows` stand in for theirs in one of those tables."""
+
+    @abstractmethod
+    def blocks(self) -> list[nn.Module]:
+        """The layers that follow one another, each of which is called once a pass."""
+
+    def idle_batch(self) -> MicroBatch:
+        """For a rank that has no sample left and must make a pass with the others. It teaches nothing."""
+        nothing = Sample(np.zeros(1, np.int32), np.full(1, NO_TARGET, np.int32))
+        return MicroBatch.of([nothing], self.kernels.device)
 
     def conclude_step(self, applied: bool) -> dict[str, Any]:
         """Ends what the model counts over a step, and returns it for the metrics."""

@@ -43,8 +43,7 @@ class Projection:
 
     def __init__(self, kernels: Kernels, *layers: Linear) -> None:
         self._kernels, self._layers = kernels, layers
-        self._outputs = spans([layer.outputs for layer in layers])
-        self._weight, self._bias, self._a, self._b = (Stack(kernels.dtype) for _ in range(4))
+        self._weight, self._bias, self._a, self._b = (Stack(kernels) for _ in range(4))
 
     def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> Tensor:
         weight = as_one(self._weight, [layer.weight for layer in self._layers])
@@ -54,13 +53,14 @@ class Projection:
 
     def _update(self, dropout_keys: Tensor | None) -> LowRank | None:
         """The layers' adapters as one, whose `b` is block-diagonal. They share a dropout mask."""
-        adapted = [(layer.lora, rows) for layer, rows in zip(self._layers, self._outputs, strict=True)]
+        outputs = spans([layer.outputs for layer in self._layers])
+        adapted = [(layer.lora, rows) for layer, rows in zip(self._layers, outputs, strict=True)]
         loras = [lora for lora, _ in adapted if lora is not None]
         if not loras:
             return None
         ranks = spans([len(lora.a) for lora in loras])
         blocks = list(zip([rows for lora, rows in adapted if lora is not None], ranks, strict=True))
-        shape = self._outputs[-1].stop, ranks[-1].stop
+        shape = outputs[-1].stop, ranks[-1].stop
         b = self._b.arrange([lora.b for lora in loras], blocks, shape, loras[0].scale)
         keep = None
         if dropout_keys is not None and (dropout := loras[0].dropout):
@@ -69,6 +69,6 @@ class Projection:
 
 
 def as_one(stack: Stack, weights: Sequence[Weight]) -> Matrix:
-    """Dense weights are stacked once. Quantised ones stay apart, to be expanded at each use."""
+    """Dense weights are stacked once. Quantised or sharded ones stay apart, and are joined at each use."""
     dense = [weight for weight in weights if isinstance(weight, Tensor)]
-    return stack.rows(dense) if len(dense) == len(weights) else weights
+    return stack.rows(dense) if len(dense) == len(weights) and stack.is_kept else weights

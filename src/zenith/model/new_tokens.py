@@ -2,27 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import cast
 
 import torch
-from torch import Tensor
 from torch.nn import functional
 
 from zenith.kernels.quantized import Weight, dense
 from zenith.model.adapter import Adapter
-from zenith.model.language_model import LanguageModel
 
 _ROWS_AT_A_TIME = 8192
 
 
 @torch.no_grad()
-def untrained_tokens(model: LanguageModel, token_ids: Sequence[int]) -> list[int]:
+def untrained_tokens(tables: Mapping[str, Weight], token_ids: Sequence[int]) -> list[int]:
     """Those whose rows are zero, or the twin of another token's: all that a base never saw drift alike."""
     if not token_ids:
         return []
     untrained = torch.zeros(len(token_ids), dtype=torch.bool)
-    for table in model.token_tables().values():
-        weight = cast(Weight, table.weight)
+    for weight in tables.values():
         rows = dense(weight[torch.tensor(token_ids)])
         twins, lengths = 0 * untrained, []
         for start in range(0, weight.shape[0], _ROWS_AT_A_TIME):
@@ -34,27 +30,18 @@ def untrained_tokens(model: LanguageModel, token_ids: Sequence[int]) -> list[int
     return [token for token, unseen in zip(token_ids, untrained, strict=True) if unseen]
 
 
-def borrowed_rows(model: LanguageModel, stop_ids: Sequence[int]) -> dict[int, int]:
+def borrowed_rows(tables: Mapping[str, Weight], stop_ids: Sequence[int]) -> dict[int, int]:
     """Where the first stop token is untrained: that token, and a trained one whose rows it can start from.
 
     A short run cannot move a row far, and from anywhere else the model would seldom learn to stop.
     """
-    untrained = untrained_tokens(model, stop_ids)
+    untrained = untrained_tokens(tables, stop_ids)
     trained = [token for token in stop_ids if token not in untrained]
     return {stop_ids[0]: trained[0]} if trained and stop_ids[0] in untrained else {}
 
 
-@torch.no_grad()
-def copy_rows(model: LanguageModel, origins: Mapping[int, int]) -> None:
-    """For a model whose own tables train."""
-    for table in model.token_tables().values():
-        weight = cast(Tensor, table.weight)
-        for token, origin in origins.items():
-            weight[token] = weight[origin]
-
-
 def with_token_rows(
-    adapter: Adapter, model: LanguageModel, token_ids: Sequence[int], origins: Mapping[int, int]
+    adapter: Adapter, tables: Mapping[str, Weight], token_ids: Sequence[int], origins: Mapping[int, int]
 ) -> Adapter:
     """The adapter, also training these tokens' rows. Each starts as its origin's row, or else as its own."""
     added = tuple(token for token in token_ids if token not in adapter.token_ids)
@@ -62,8 +49,8 @@ def with_token_rows(
         return adapter
     starts = torch.tensor([origins.get(token, token) for token in adapter.token_ids + added])
     rows = {}
-    for name, table in model.token_tables().items():
-        rows[name] = dense(cast(Weight, table.weight)[starts]).detach().cpu()
+    for name, table in tables.items():
+        rows[name] = dense(table[starts]).detach().cpu()
         if name in adapter.token_rows:
             rows[name][: len(adapter.token_ids)] = adapter.token_rows[name]
     return replace(adapter, token_ids=adapter.token_ids + added, token_rows=rows)

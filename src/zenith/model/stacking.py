@@ -10,12 +10,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from zenith.kernels.plain import Kernels
+
 Region = tuple[slice, ...]
 
 
 class Stack:
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
+    def __init__(self, kernels: Kernels) -> None:
+        self._dtype, self.is_kept = kernels.dtype, kernels.keeps_copies
         self._versions: list[tuple[int, int]] = []
         self._matrix = torch.empty(0)
 
@@ -30,6 +32,11 @@ class Stack:
         self, parts: Sequence[Tensor], regions: Sequence[Region], shape: tuple[int, ...], scale: float = 1
     ) -> Tensor:
         """Each part times `scale` in its region of a matrix of zeros. Gradients flow back to the parts."""
+        if not self.is_kept:
+            matrix = parts[0].new_zeros(shape, dtype=self._dtype)
+            for part, region in zip(parts, regions, strict=True):
+                matrix[region] = part * scale
+            return matrix
         if self._versions != _versions(parts):
             self._fill(parts, regions, shape, scale)
         if torch.is_grad_enabled() and any(part.requires_grad for part in parts):

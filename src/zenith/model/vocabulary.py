@@ -7,10 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from zenith.kernels.head import Head
+from zenith.kernels.head import Head, head_logits, head_loss, head_losses
 from zenith.kernels.plain import Kernels
 from zenith.kernels.quantized import Weight
-from zenith.model.linear import as_one
 from zenith.model.stacking import Stack
 
 
@@ -37,17 +36,28 @@ class TokenTable(nn.Module):
         super().__init__()
         self.weight: Weight = nn.Parameter(torch.empty(tokens, width, device="meta"))
         self.trained: TokenRows | None = None
-        self._kernels, self._stack = kernels, Stack(kernels.dtype)
+        self._kernels, self._stack = kernels, Stack(kernels)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        if isinstance(self.weight, Tensor):
-            embedded = functional.embedding(tokens, self.weight).float()
-        else:
-            embedded = self.weight[tokens].dequantize(torch.float32).to(tokens.device)
+        embedded = self.look_up(tokens)
         return embedded if self.trained is None else self.trained.replace_embeddings(tokens, embedded)
 
+    def look_up(self, rows: Tensor) -> Tensor:
+        if isinstance(self.weight, Tensor):
+            return functional.embedding(rows, self.weight).float()
+        return self.weight[rows].dequantize(torch.float32).to(rows.device)
+
+    def loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        return head_loss(self._kernels, hidden, self.as_head(), targets)
+
+    def losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        return head_losses(self._kernels, hidden, self.as_head(), targets)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return head_logits(self._kernels, hidden, self.as_head()).float()
+
     def as_head(self) -> Head:
-        weight = as_one(self._stack, [self.weight])
+        weight = self._stack.rows([self.weight]) if isinstance(self.weight, Tensor) else [self.weight]
         if self.trained is None:
             return Head(weight)
         return Head(weight, self.trained.token_ids, self.trained.rows.to(self._kernels.dtype))

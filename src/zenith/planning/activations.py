@@ -5,6 +5,7 @@ share of Q, K and I, and all of C.
 """
 
 from zenith.planning.job import Job
+from zenith.spec.recipe import ParallelSettings
 from zenith.spec.shape import ModelShape
 
 _F32 = 4
@@ -32,6 +33,16 @@ def in_flight(job: Job) -> float:
     shape = job.model.shape
     inner = shape.intermediate_size if shape else 4 * job.model.width
     return job.value_bytes * 3 * inner / job.layout.tensor + 2 * between_layers(job)
+
+
+def ring_block(settings: ParallelSettings, is_cpu: bool, fused_block: int | None) -> int | None:
+    """The tokens in a block of ring attention, or None where the device's own kernel does as was asked."""
+    usual = 256 if is_cpu else 2048  # a block's scores stay in the cache, or else fill the device
+    block = min(usual, settings.ring_chunk_size or usual)
+    is_asked = settings.use_ring_attention or settings.ring_chunk_size
+    if settings.context_parallel_size > 1 or (is_asked and block < (fused_block or block + 1)):
+        return block
+    return None
 
 
 def _norms(job: Job, shape: ModelShape) -> float:

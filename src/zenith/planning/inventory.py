@@ -90,7 +90,7 @@ def take_inventory(base: StoredModel, rank: int, targets: Sequence[str] | None, 
         largest=max(map(math.prod, linears.values()), default=0),
         whole_logits=any(config.get(key) not in (None, 1) for key in _CHANGES_LOGITS),
         can_recompute=isinstance(model, Decoder)
-        or model.get_submodule("module").supports_gradient_checkpointing is True,
+        or bool(model.get_submodule("module").supports_gradient_checkpointing),
         adapter=rank * sum(sum(linears.get(name, ())) for name in adapted) + trained_rows,
         adapter_rank=rank,
         adapted=frozenset(name.rpartition(".")[2] for name in adapted),

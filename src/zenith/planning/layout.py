@@ -78,6 +78,17 @@ def check_layout(layout: Layout, model: Inventory) -> None:
         )
 
 
+def check_processes(layout: Layout) -> None:
+    if layout.devices % layout.group:
+        sizes = " x ".join(f"{name} {size}" for name, size in layout.settings().items() if size > 1)
+        there = "there is one" if layout.devices == 1 else f"there are {layout.devices}"
+        raise InputError(
+            f"{sizes} takes {layout.group} processes, or a multiple of that, and {there}. Start them with "
+            f"`zenith launch --nproc {layout.group}` or torchrun, "
+            f"or make the sizes multiply to {_listed(_divisors(layout.devices))}."
+        )
+
+
 def usual_layouts(devices: int, model: Inventory) -> list[Layout]:
     """Those that work, the simplest first."""
     usual = _USUAL_SIZES if model.shape else (1,)

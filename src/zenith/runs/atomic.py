@@ -15,9 +15,9 @@ def whole_file(path: Path) -> Iterator[Path]:
     scratch = _scratch_beside(path)
     try:
         yield scratch
-        _flush(scratch)
+        flush(scratch)
         scratch.replace(path)
-        _flush(path.parent)
+        flush(path.parent)
     finally:
         scratch.unlink(missing_ok=True)
 
@@ -31,10 +31,10 @@ def whole_folder(path: Path) -> Iterator[Path]:
         scratch.mkdir(parents=True)
         yield scratch
         for entry in (*scratch.iterdir(), scratch):
-            _flush(entry)
+            flush(entry)
         remove_folder(path)
         scratch.rename(path)
-        _flush(path.parent)
+        flush(path.parent)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -65,7 +65,7 @@ def _scratch_beside(path: Path) -> Path:
     return path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -48,10 +48,11 @@ class Summary(Document):
     steps: int
     skipped_steps: int
     tokens: int
+    devices: int = 1  # in its last attempt
     tokens_per_second: float | None  # a device
     median_step_seconds: float | None = None
     model_tflops: float | None = None  # TFLOP/s a device, without recomputation
-    peak_memory_bytes: int
+    peak_memory_bytes: int  # on the fullest device
     eval_loss_before: float | None = None
     eval_loss_after: float | None = None
     test_loss: float | None = None

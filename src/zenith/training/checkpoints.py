@@ -1,12 +1,23 @@
-"""A folder per step: safetensors shards keyed by parameter name, and a manifest of their checksums."""
+"""A folder per step: safetensors shards keyed by parameter name, and a manifest of their checksums.
+
+Each rank writes its own shards. A tensor that the ranks hold in parts stays in parts, and the manifest says
+where each lies, so that a run under any other layout can read the region that it needs.
+"""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
+from torch import Tensor
+
 from zenith.formats.tensor_files import checksum, in_shards, read_shapes, read_tensor, write_tensors
-from zenith.runs.atomic import remove_folder, whole_folder
+from zenith.parallel.shares import Share
+from zenith.parallel.world import World
+from zenith.runs.atomic import flush, remove_folder, whole_folder
 from zenith.runs.document import Document
 from zenith.training.optimizer import Optimizer
 from zenith.training.progress import Progress
@@ -14,65 +25,143 @@ from zenith.training.progress import Progress
 _MANIFEST = "manifest.json"
 
 
+@dataclass(frozen=True)
+class Part:
+    whole: tuple[int, ...]
+    starts: tuple[int, ...]
+
+
 class Manifest(Document):
     progress: Progress
     sha256: dict[str, str]  # by file name
+    parts: dict[str, dict[str, Part]]  # by file name, those of its tensors that are not whole
+
+
+@dataclass(frozen=True)
+class Checkpoint(Mapping[str, Tensor]):
+    folder: Path
+    manifest: Manifest
+
+    def read(self, name: str, share: Share) -> Tensor:
+        """Touches only the pages of that region."""
+        out = None
+        for file in self._homes[name]:
+            saved, part = read_tensor(self.folder / file, name), self.manifest.parts[file].get(name)
+            if part is None:
+                return saved[share.region] if saved.ndim else saved
+            out = saved.new_empty(share.shape) if out is None else out
+            wanted, there = out, saved
+            for dim, (span, start) in enumerate(zip(share.region, part.starts, strict=True)):
+                first, last = max(span.start, start), min(span.stop, start + saved.shape[dim])
+                wanted = wanted.narrow(dim, min(first, span.stop) - span.start, max(0, last - first))
+                there = there.narrow(dim, min(first - start, saved.shape[dim]), max(0, last - first))
+            wanted.copy_(there)
+        assert out is not None
+        return out
+
+    def __getitem__(self, name: str) -> Tensor:
+        file = self._homes[name][0]
+        part = self.manifest.parts[file].get(name)
+        return self.read(name, Share.all_of(part.whole)) if part else read_tensor(self.folder / file, name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._homes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._homes)
+
+    def __len__(self) -> int:
+        return len(self._homes)
+
+    @cached_property
+    def _homes(self) -> dict[str, list[str]]:
+        homes = defaultdict(list)
+        for file in self.manifest.sha256:
+            for name in read_shapes(self.folder / file):
+                homes[name].append(file)
+        return dict(homes)
 
 
 @dataclass(frozen=True)
 class Checkpoints:
+    """Every rank makes the same calls, and gets the same answers."""
+
     path: Path
     keep_newest: int
     keep_every: int | None
+    world: World = field(default_factory=World)
 
     def steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d+)", folder.name) for folder in self.path.glob("step-*"))
-        return sorted(int(name[1]) for name in names if name)
+        return self.world.by_leader(self._steps)
 
     def is_permanent(self, step: int) -> bool:
         return self.keep_every is not None and step % self.keep_every == 0
 
     def save(self, optimizer: Optimizer, progress: Progress) -> None:
-        with whole_folder(self._folder(progress.step)) as folder:
-            checksums = {}
-            for index, shard in enumerate(in_shards(optimizer.tensors())):
-                file = folder / f"shard-{index:05}.safetensors"
-                write_tensors(file, shard)
-                checksums[file.name] = checksum(file)
-            Manifest(progress=progress, sha256=checksums).write(folder / _MANIFEST)
-        for step in self.steps()[: -self.keep_newest]:
-            if not self.is_permanent(step) and (progress.best is None or step != progress.best.step):
-                remove_folder(self._folder(step))
+        with ExitStack() as unfinished:
+            folder = self.world.by_leader(
+                lambda: unfinished.enter_context(whole_folder(self._folder(progress.step)))
+            )
+            written = self.world.gather(self.world.together(lambda: self._write_shards(folder, optimizer)))
+
+            def finish() -> None:
+                files = {file: found for of_rank in written for file, found in of_rank.items()}
+                sha256, parts = ({file: found[n] for file, found in files.items()} for n in (0, 1))
+                Manifest(progress=progress, sha256=sha256, parts=parts).write(folder / _MANIFEST)
+                unfinished.close()
+                self._prune(progress)
+
+            self.world.by_leader(finish)
 
     def load(self, step: int, optimizer: Optimizer) -> Progress | None:
         """None, with nothing changed, if that checkpoint is missing or damaged."""
-        homes, manifest = self.files(step), Manifest.read(self._folder(step) / _MANIFEST)
-        if homes is None or manifest is None:
+        checkpoint = self.open(step)
+        if checkpoint is None:
             return None
-        for name, file in homes.items():
-            optimizer.restore(name, read_tensor(file, name))
-        return manifest.progress
+        optimizer.restore(checkpoint, checkpoint.read)
+        return checkpoint.manifest.progress
 
-    def files(self, step: int) -> dict[str, Path] | None:
-        """The file of each tensor, if that checkpoint is whole."""
-        folder = self._folder(step)
-        manifest = Manifest.read(folder / _MANIFEST)
+    def open(self, step: int) -> Checkpoint | None:
+        """If it is whole. The ranks divide the files to check among them."""
+        folder, world = self._folder(step), self.world
+        manifest = world.by_leader(lambda: Manifest.read(folder / _MANIFEST))
         if manifest is None:
             return None
-        files = {folder / name: digest for name, digest in manifest.sha256.items()}
-        if not all(file.is_file() and checksum(file) == digest for file, digest in files.items()):
-            return None
-        return {name: file for file in files for name in read_shapes(file)}
+        files = [(folder / name, digest) for name, digest in manifest.sha256.items()][
+            world.rank :: world.size
+        ]
+        is_whole = all(file.is_file() and checksum(file) == digest for file, digest in files)
+        return Checkpoint(folder, manifest) if all(world.gather(is_whole)) else None
 
     def resume(self, optimizer: Optimizer, on_damage: Callable[[Path], None]) -> Progress:
         """From the newest whole checkpoint, or the start. Damaged ones are renamed, out of pruning's way."""
         for step in reversed(self.steps()):
             if progress := self.load(step, optimizer):
                 return progress
-            damaged = self._folder(step).with_suffix(".damaged")
-            remove_folder(damaged)
-            on_damage(self._folder(step).rename(damaged))
+            if self.world.leads:
+                damaged = self._folder(step).with_suffix(".damaged")
+                remove_folder(damaged)
+                on_damage(self._folder(step).rename(damaged))
         return Progress()
+
+    def _write_shards(self, folder: Path, optimizer: Optimizer) -> dict[str, tuple[str, dict[str, Part]]]:
+        written, held = {}, list(optimizer.to_save())
+        parts = {key: Part(share.whole, share.starts) for key, x, share in held if x.ndim and share.cuts}
+        for index, shard in enumerate(in_shards((key, x) for key, x, _ in held)):
+            file = folder / f"shard-{self.world.rank:05}-{index:05}.safetensors"
+            write_tensors(file, shard)
+            flush(file)
+            written[file.name] = checksum(file), {key: parts[key] for key in shard if key in parts}
+        return written
+
+    def _prune(self, progress: Progress) -> None:
+        for step in self._steps()[: -self.keep_newest]:
+            if not self.is_permanent(step) and (progress.best is None or step != progress.best.step):
+                remove_folder(self._folder(step))
+
+    def _steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d+)", folder.name) for folder in self.path.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
 
     def _folder(self, step: int) -> Path:
         return self.path / f"step-{step:06}"

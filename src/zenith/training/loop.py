@@ -4,10 +4,12 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from zenith.inference.heldout import measure
-from zenith.model.language_model import LanguageModel
+from zenith.parallel.engine import Engine
+from zenith.parallel.world import World
 from zenith.runs.logs import EventLog, MetricsLog
 from zenith.runs.step_report import StepReport
 from zenith.spec.errors import InputError, RunError
@@ -16,7 +18,7 @@ from zenith.training.checkpoints import Checkpoints
 from zenith.training.optimizer import Optimizer
 from zenith.training.progress import Progress
 from zenith.training.schedule import Schedule
-from zenith.training.step import Packing, train_step
+from zenith.training.step import passes_of, train_step
 from zenith.training.stopping import StopRequested, StopSignal
 
 logger = logging.getLogger(__name__)
@@ -34,10 +36,10 @@ class Cadence:
 
 @dataclass
 class Loop:
-    model: LanguageModel
+    engine: Engine
     optimizer: Optimizer
     schedule: Schedule
-    packing: Packing
+    seed: int
     cadence: Cadence
     checkpoints: Checkpoints
     metrics: MetricsLog
@@ -47,16 +49,20 @@ class Loop:
     _saved_at: float = field(default_factory=time.monotonic)
 
     @property
+    def world(self) -> World:
+        return self.engine.world
+
+    @property
     def out_of_patience(self) -> bool:
         return self.cadence.patience is not None and self.progress.since_best >= self.cadence.patience
 
     def resume(self) -> None:
-        self.events.mend()
+        self.world.by_leader(self.events.mend)
         self.progress = self.checkpoints.resume(
             self.optimizer, lambda folder: self._report("damaged_checkpoint", f"Passing over {folder}.")
         )
         self._saved_step = self.progress.step
-        self.metrics.cut_back(self.progress.step)
+        self.world.by_leader(lambda: self.metrics.cut_back(self.progress.step))
 
     def run(self, steps: Iterator[list[Sample]], held_out: Sequence[Sample], stop: StopSignal) -> None:
         """Trains to the end. However it is stopped, short of a failure, the last whole step is saved."""
@@ -65,7 +71,7 @@ class Loop:
                 row = self._step(next(steps), stop)
                 if held_out and self._is_time_to_measure():
                     row["eval_loss"] = self._measure(held_out)
-                self.metrics.append(row)
+                self.world.by_leader(partial(self.metrics.append, row))
                 if self._is_time_to_save():
                     self._save()
         except (StopRequested, InputError):
@@ -76,8 +82,8 @@ class Loop:
     def _step(self, samples: list[Sample], stop: StopSignal) -> dict[str, Any]:
         step, started = self.progress.step + 1, time.perf_counter()
         rate, targets = self.schedule.rate(step), sum(sample.target_count for sample in samples)
-        passes = stop.watching(self.packing.passes(step, samples))
-        result = train_step(self.model, self.optimizer, passes, targets, rate)
+        passes = stop.watching(passes_of(self.engine, samples, self.seed, step))
+        result = train_step(self.engine, self.optimizer, passes, targets, rate)
         tokens, seconds = sum(map(len, samples)), time.perf_counter() - started
         self.progress = self.progress.after_step(tokens, seconds, result.applied)
         if not result.applied:
@@ -107,7 +113,7 @@ class Loop:
         return self.progress.step % self.cadence.eval_every == 0 or self.progress.step == self.schedule.steps
 
     def _measure(self, held_out: Sequence[Sample]) -> float:
-        losses = measure(self.model, held_out, self.packing.limit)
+        losses = measure(self.engine, held_out)
         self.progress = self.progress.after_measuring(losses)
         logger.info("Held-out loss at step %d: %.4f", self.progress.step, losses.mean)
         return losses.mean
@@ -118,14 +124,17 @@ class Loop:
             return True
         if self.cadence.checkpoint_every is not None:
             return step % self.cadence.checkpoint_every == 0
-        return self._is_time_to_measure() or time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
+        return self._is_time_to_measure() or self.world.share(
+            time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
+        )
 
     def _save(self) -> None:
         if self.progress.step != self._saved_step:
-            self.metrics.sync()
+            self.world.by_leader(self.metrics.sync)
             self.checkpoints.save(self.optimizer, self.progress)
             self._saved_step, self._saved_at = self.progress.step, time.monotonic()
 
     def _report(self, kind: str, detail: str) -> None:
         logger.warning("%s", detail)
-        self.events.record(kind, detail)
+        if self.world.leads:
+            self.events.record(kind, detail)

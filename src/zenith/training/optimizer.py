@@ -1,6 +1,7 @@
-"""AdamW, or Muon with AdamW, over f32 weights, with the state keyed by parameter name."""
+"""AdamW, or Muon with AdamW, over this rank's f32 weights, with the state keyed by parameter name."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from zenith.model.vocabulary import is_hidden_matrix
+from zenith.parallel.engine import Weights
+from zenith.parallel.shares import Share, local_part
 from zenith.spec.recipe import StepSettings
 
 _STATE = "/"  # model.norm.weight/exp_avg
@@ -24,16 +27,15 @@ class _StayInF32(TorchFunctionMode):
 
 
 class Optimizer:
-    def __init__(
-        self, weights: Mapping[str, nn.Parameter], settings: StepSettings, matmul_dtype: torch.dtype
-    ) -> None:
-        self._weights, self._clip = weights, settings.grad_clip
-        by_muon = {
-            name: x
-            for name, x in weights.items()
-            if settings.optimizer == "muon" and is_hidden_matrix(name, x.shape)
+    def __init__(self, weights: Weights, settings: StepSettings, matmul_dtype: torch.dtype) -> None:
+        self._weights, self._shares, self._world = weights.tensors, weights.shares, weights.world
+        self._clip = settings.grad_clip
+        self._by_muon = {  # it needs each matrix whole
+            name: share.as_one(self._weights[name])
+            for name, share in self._shares.items()
+            if settings.optimizer == "muon" and is_hidden_matrix(name, share.whole)
         }
-        others = [x for name, x in weights.items() if name not in by_muon]
+        others = [x for name, x in self._weights.items() if name not in self._by_muon]
         groups = [
             {"params": [x for x in others if x.ndim >= 2], "weight_decay": settings.weight_decay},
             {"params": [x for x in others if x.ndim < 2], "weight_decay": 0.0},
@@ -41,26 +43,34 @@ class Optimizer:
         adamw = torch.optim.AdamW(
             groups, betas=(settings.beta1, settings.beta2), eps=settings.eps, fused=True
         )
-        self._precision = _StayInF32 if by_muon and matmul_dtype == torch.float32 else nullcontext
+        self._precision = _StayInF32 if self._by_muon and matmul_dtype == torch.float32 else nullcontext
         self._rules: list[torch.optim.Optimizer] = [adamw]
-        if by_muon:
+        if self._by_muon:
             muon = torch.optim.Muon(
-                list(by_muon.values()),
+                list(self._by_muon.values()),
                 weight_decay=settings.weight_decay,
                 momentum=settings.beta1,
                 adjust_lr_fn="match_rms_adamw",  # so that one learning rate suits both
             )
             self._rules.append(muon)
-        self._state_of = {name: self._rules[name in by_muon].state[x] for name, x in weights.items()}
+        self._state_of = {
+            name: self._rules[name in self._by_muon].state[self._by_muon.get(name, x)]
+            for name, x in self._weights.items()
+        }
 
     def clip_gradients(self) -> float:
-        """Returns their norm before clipping."""
-        norm = nn.utils.get_total_norm([x.grad for x in self._weights.values() if x.grad is not None])
+        """Returns their norm over all ranks, before clipping."""
+        counted = [x.grad for name, x in self._weights.items() if self._shares[name].primary]
+        own = nn.utils.get_total_norm([gradient for gradient in counted if gradient is not None])
+        norm = math.hypot(*self._world.gather(own.item()))
         if 0 < self._clip < norm:
-            nn.utils.clip_grads_with_norm_(list(self._weights.values()), self._clip, norm)
-        return norm.item()
+            nn.utils.clip_grads_with_norm_(list(self._weights.values()), self._clip, torch.tensor(norm))
+        return norm
 
     def step(self, rate: float) -> None:
+        for name, whole in self._by_muon.items():
+            gradient = self._weights[name].grad
+            whole.grad = None if gradient is None else self._shares[name].as_one(gradient)
         for rule in self._rules:
             for group in rule.param_groups:
                 group["lr"] = rate
@@ -70,22 +80,27 @@ class Optimizer:
         torch.autograd.graph.increment_version(list(self._weights.values()))
 
     def zero_grad(self) -> None:
-        for rule in self._rules:
-            rule.zero_grad()
+        for weight in (*self._weights.values(), *self._by_muon.values()):
+            weight.grad = None
 
-    def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """All that a checkpoint must hold: each trained weight, and its moments."""
+    def to_save(self) -> Iterator[tuple[str, Tensor, Share]]:
+        """This rank's part of a checkpoint: each trained weight that it speaks for, and its moments."""
         for name, weight in self._weights.items():
-            yield name, weight
-            for key, value in self._state_of[name].items():
-                yield f"{name}{_STATE}{key}", value
+            if (share := self._shares[name]).primary:
+                yield name, weight, share
+                for key, value in self._state_of[name].items():
+                    yield f"{name}{_STATE}{key}", local_part(value), share
 
     @torch.no_grad()
-    def restore(self, key: str, value: Tensor) -> None:
-        """Takes back one of `tensors`."""
-        name, _, moment = key.partition(_STATE)
-        weight = self._weights[name]
-        if moment:
-            self._state_of[name][moment] = value.to(weight.device, copy=True)
-        else:
-            weight.copy_(value)
+    def restore(self, keys: Iterable[str], read: Callable[[str, Share], Tensor]) -> None:
+        """Takes this rank's part of what all ranks saved, under whichever layout."""
+        for key in keys:
+            name, _, moment = key.partition(_STATE)
+            if name not in self._weights:
+                continue
+            weight, share = self._weights[name], self._shares[name]
+            if not moment:
+                weight.copy_(read(key, share))
+                continue
+            value = read(key, share).to(weight.device, copy=True).contiguous()
+            self._state_of[name][moment] = share.as_one(value) if name in self._by_muon else value

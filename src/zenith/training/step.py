@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from zenith.kernels.dropout import random_keys
-from zenith.model.batch import MicroBatch, PassLimit
-from zenith.model.language_model import LanguageModel
+from zenith.model.batch import MicroBatch
+from zenith.parallel.engine import Engine
 from zenith.spec.sample import Sample
 from zenith.training.optimizer import Optimizer
 
@@ -27,41 +28,35 @@ def is_finite(loss: float, grad_norm: float) -> bool:
 
 
 def train_step(
-    model: LanguageModel,
+    engine: Engine,
     optimizer: Optimizer,
     passes: Iterable[MicroBatch],
     targets: int,
     rate: float,
     accepts: Callable[[float, float], bool] = is_finite,
 ) -> StepResult:
-    loss = accumulate_gradients(model, passes, targets)
+    loss = accumulate_gradients(engine, passes, targets)
     grad_norm = optimizer.clip_gradients()
     applied = accepts(loss, grad_norm)
     if applied:
         optimizer.step(rate)
     optimizer.zero_grad()
-    return StepResult(loss, grad_norm, applied, model.conclude_step(applied))
+    return StepResult(loss, grad_norm, applied, engine.model.conclude_step(applied))
 
 
-def accumulate_gradients(model: LanguageModel, passes: Iterable[MicroBatch], targets: int) -> float:
+def accumulate_gradients(engine: Engine, passes: Iterable[MicroBatch], targets: int) -> float:
     """Every pass is divided by the whole step's targets, so how the step is cut cannot matter."""
-    total = torch.zeros((), device=model.kernels.device)
-    for batch in passes:
-        loss = model.loss(batch) / targets
-        loss.backward()
-        total += loss.detach()
-    return total.item()
+    total = torch.zeros((), device=engine.model.kernels.device)
+
+    def objective(batch: MicroBatch) -> Tensor:
+        loss = engine.model.loss(batch) / targets
+        total.add_(loss.detach())
+        return loss
+
+    engine.backpropagate(passes, objective)
+    return engine.add_up(total).item()
 
 
-@dataclass(frozen=True)
-class Packing:
-    """Cuts a step's samples into passes."""
-
-    limit: PassLimit
-    device: torch.device
-    seed: int
-
-    def passes(self, step: int, samples: Sequence[Sample]) -> Iterator[MicroBatch]:
-        for indices in self.limit.pack(samples):
-            keys = [random_keys((self.seed, step, index), len(samples[index])) for index in indices]
-            yield MicroBatch.of([samples[index] for index in indices], self.device, keys)
+def passes_of(engine: Engine, samples: Sequence[Sample], seed: int, step: int) -> Iterator[MicroBatch]:
+    keys = [random_keys((seed, step, index), len(sample)) for index, sample in enumerate(samples)]
+    return engine.passes(samples, keys)

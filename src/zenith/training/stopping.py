@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a request to save and stop."""
+"""Turns Ctrl-C, SIGTERM and SIGUSR1, to any rank, into a request to save and stop."""
 
 import signal
 import threading
@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import TypeVar
+
+from zenith.parallel.world import World
 
 Item = TypeVar("Item")
 
@@ -15,23 +17,27 @@ class StopRequested(Exception):
 
 
 class StopSignal:
-    def __init__(self) -> None:
+    def __init__(self, world: World) -> None:
         self.cause: str | None = None
+        self._world = world
 
     def check(self) -> None:
-        if self.cause is not None:
-            raise StopRequested(self.cause)
+        if cause := next(filter(None, self._world.gather(self.cause)), None):
+            raise StopRequested(cause)
 
     def watching(self, items: Iterable[Item]) -> Iterator[Item]:
+        """Several ranks have unequal numbers of items, so they can agree only before the first."""
+        self.check()
         for item in items:
-            self.check()
+            if self._world.size == 1:
+                self.check()
             yield item
 
     @contextmanager
     def listening(self) -> Iterator[None]:
         """Python lets only the main thread handle signals; in another, they stay the caller's."""
         is_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+        numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1) if is_main else ()
         previous = {number: signal.signal(number, self._receive) for number in numbers}
         try:
             yield
@@ -40,6 +46,7 @@ class StopSignal:
                 signal.signal(number, handler)
 
     def _receive(self, number: int, _: FrameType | None) -> None:
-        if self.cause is not None and number == signal.SIGINT:
+        # torchrun passes on the Ctrl-C that a terminal has sent to its ranks already.
+        if self.cause is not None and number == signal.SIGINT and self._world.size == 1:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait
         self.cause = f"received {signal.Signals(number).name}"

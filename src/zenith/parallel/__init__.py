@@ -1,0 +1,1 @@
+"""One run on many devices: the mesh, each kind of parallelism, and every collective."""

@@ -1,0 +1,85 @@
+"""What training asks of a model's passes. This engine has one device; `MeshEngine` has many."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from zenith.kernels.devices import tokens_per_pass
+from zenith.model.batch import MicroBatch, PassLimit
+from zenith.model.language_model import LanguageModel, Memory
+from zenith.parallel.shares import Share
+from zenith.parallel.world import World
+from zenith.spec.sample import Sample
+
+OfBatch = Callable[[MicroBatch], Tensor]
+
+
+@dataclass(frozen=True)
+class Weights:
+    """This rank's part of what trains, by Hugging Face's names."""
+
+    tensors: dict[str, Tensor]
+    shares: dict[str, Share]
+    world: World
+
+    @classmethod
+    def whole(cls, tensors: dict[str, Tensor]) -> "Weights":
+        return cls(tensors, {name: Share.all_of(x.shape) for name, x in tensors.items()}, World())
+
+
+class Engine:
+    def __init__(
+        self, model: LanguageModel, limit: PassLimit | None = None, weights: Weights | None = None
+    ) -> None:
+        limit = limit or PassLimit(tokens_per_pass(model.kernels.device))
+        self.model, self.limit = model, replace(limit, samples=model.samples_per_pass or limit.samples)
+        self.weights = weights or Weights.whole(dict(model.trainable()))
+
+    @property
+    def world(self) -> World:
+        return self.weights.world
+
+    def passes(
+        self, samples: Sequence[Sample], dropout_keys: Sequence[Tensor] | None = None
+    ) -> Iterator[MicroBatch]:
+        """This rank's part of the work on these samples."""
+        for indices in self._pack(samples):
+            keys = None if dropout_keys is None else [dropout_keys[index] for index in indices]
+            yield self._batch([samples[index] for index in indices], keys)
+
+    def backpropagate(self, passes: Iterable[MicroBatch], objective: OfBatch) -> None:
+        """Leaves on `weights` the gradient of the objective, summed over the passes of all ranks."""
+        for batch in passes:
+            objective(batch).backward()
+
+    def add_up(self, counted: Tensor) -> Tensor:
+        """The sum over all ranks of what each counted in its calls of an objective or a measure."""
+        return counted
+
+    @torch.no_grad()
+    def measure(self, samples: Sequence[Sample], figures: OfBatch) -> list[Tensor]:
+        """For each sample, its row of `figures`: a sum over its tokens, which may lie on several ranks."""
+        rows: list[tuple[int, Tensor]] = []
+        for indices in self._pack(samples):
+            found = self._forward(self._batch([samples[index] for index in indices], None), figures)
+            rows += () if found is None else zip(indices, found.cpu(), strict=False)
+        totals: dict[int, Tensor] = {}
+        for index, row in (pair for of_rank in self.world.gather(rows) for pair in of_rank):
+            totals[index] = totals[index] + row if index in totals else row
+        return [totals[index] for index in range(len(samples))]
+
+    def read(self, memories: Sequence[Memory], tokens: Sequence[Sequence[int]]) -> Tensor:
+        """As `LanguageModel.read`, with the same result on every rank."""
+        return self.model.read(memories, tokens)
+
+    def _pack(self, samples: Sequence[Sample]) -> Iterable[list[int]]:
+        return self.limit.pack(samples)
+
+    def _batch(self, samples: Sequence[Sample], dropout_keys: Sequence[Tensor] | None) -> MicroBatch:
+        return MicroBatch.of(samples, self.model.kernels.device, dropout_keys)
+
+    def _forward(self, batch: MicroBatch, figures: OfBatch) -> Tensor | None:
+        """None on a rank that leaves the result to another."""
+        return figures(batch)

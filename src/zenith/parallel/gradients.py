@@ -1,0 +1,40 @@
+"""Adds up gradients over the ranks that hold the same weights."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from zenith.parallel.mesh import Axis
+
+_BUCKET = 1 << 23  # values in one message: enough to hide its latency, and little memory
+
+
+def sum_gradients(weights: Sequence[Tensor], axis: Axis) -> None:
+    """A weight that no rank used keeps no gradient, as on one device, where the optimiser then leaves it."""
+    if axis.size == 1 or not weights:
+        return
+    users = axis.sum_(weights[0].new_tensor([weight.grad is not None for weight in weights]))
+    gradients = []
+    for weight, is_used in zip(weights, users.tolist(), strict=True):
+        if is_used:
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.contiguous()
+            gradients.append(weight.grad.view(-1))
+    for bucket in _buckets(gradients):
+        if len(bucket) == 1:
+            axis.sum_(bucket[0])
+            continue
+        sums = axis.sum_(torch.cat(bucket)).split([len(gradient) for gradient in bucket])
+        for gradient, total in zip(bucket, sums, strict=True):
+            gradient.copy_(total)
+
+
+def _buckets(gradients: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    bucket: list[Tensor] = []
+    for gradient in gradients:
+        if bucket and sum(map(len, bucket)) + len(gradient) > _BUCKET:
+            yield bucket
+            bucket = []
+        bucket.append(gradient)
+    if bucket:
+        yield bucket

@@ -1,0 +1,143 @@
+"""A plain model, made to run on a mesh: every kind of parallelism is applied here, from outside."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor, distributed, nn
+
+from zenith.kernels.quantized import Weight
+from zenith.model.batch import MicroBatch, PassLimit
+from zenith.model.decoder import Decoder
+from zenith.model.language_model import LanguageModel, Memory
+from zenith.parallel import context
+from zenith.parallel.engine import Engine, OfBatch, Weights
+from zenith.parallel.gradients import sum_gradients
+from zenith.parallel.mesh import Axis, Mesh
+from zenith.parallel.pipeline import Pipeline, keep_stage
+from zenith.parallel.placement import Placement
+from zenith.parallel.sharding import Sharding, is_sharded
+from zenith.parallel.shares import local_part
+from zenith.parallel.tensor import Division, divide
+from zenith.spec.sample import Sample
+
+_TIED_TABLE = "model.embed_tokens."
+
+
+class _Root(nn.Module):
+    """Every use of the model goes through this `forward`, around which FSDP gathers the tables."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        return function(*arguments)
+
+
+class MeshEngine(Engine):
+    def __init__(
+        self,
+        model: LanguageModel,
+        limit: PassLimit,
+        stored: Mapping[str, Weight],
+        mesh: Mesh,
+        shard: bool,
+        ring_block: int | None,
+    ) -> None:
+        """`model` is hollow, and gets its share of `stored`. Only our decoder can split a sample."""
+        self._mesh, self._root, self._ring_block = mesh, _Root(model), ring_block
+        self._pipeline, self._is_sharded = None, shard and mesh.copies.size > 1
+        decoder = cast(Decoder, model)
+        if mesh.pipeline.size > 1:
+            keep_stage(decoder, mesh.pipeline)
+            self._pipeline = Pipeline(decoder, mesh.pipeline, self._root)
+        division = divide(decoder, mesh.tensor) if mesh.tensor.size > 1 else Division()
+        sharding = Sharding(mesh.copies, model.kernels.device, _gathered_dtype(model))
+        placement = Placement(model, stored, mesh, division, sharding if self._is_sharded else None)
+        placement.place(self._root)
+
+        self._parameters = model.trainable()
+        tensors = {name: local_part(weight) for name, weight in self._parameters.items()}
+        shares = {name: placement.shares[name] for name in tensors}
+        copied = [name for name, x in tensors.items() if not (self._is_sharded and is_sharded(x))]
+        self._sums: list[tuple[Axis, list[str]]] = [
+            (mesh.copies, copied),
+            (mesh.tensor, [name for name in tensors if name in placement.summed_over_tensor]),
+        ]
+        if self._pipeline and decoder.shape.tied and (ends := mesh.pipeline_ends()):
+            tied = [name for name in tensors if name.startswith(_TIED_TABLE)]
+            self._sums.append((ends, tied))
+            shares |= {name: replace(shares[name], primary=False) for name in tied if ends.is_last}
+        super().__init__(model, limit, Weights(tensors, shares, mesh.world))
+
+    def backpropagate(self, passes: Iterable[MicroBatch], objective: OfBatch) -> None:
+        if self._pipeline:
+            self._pipeline.backpropagate(list(passes), objective)
+        else:
+            super().backpropagate(passes, lambda batch: self._root(objective, batch))
+        tensors = self.weights.tensors
+        for name, weight in self._parameters.items():
+            if weight is not tensors[name] and weight.grad is not None:
+                tensors[name].grad, weight.grad = local_part(weight.grad), None
+        for axis, names in self._sums:
+            sum_gradients([tensors[name] for name in names], axis)
+
+    def add_up(self, counted: Tensor) -> Tensor:
+        mesh = self._mesh
+        return mesh.pipeline.sum_(mesh.copies.sum_(counted.clone()))  # tensor ranks all count the same
+
+    @torch.no_grad()
+    def read(self, memories: Sequence[Memory], tokens: Sequence[Sequence[int]]) -> Tensor:
+        """The last rank's logits, so that all choose the same tokens and stay in step."""
+        if self._pipeline:
+            decoder = self._pipeline.model
+            batch, cache = decoder.cache.extend(memories, tokens)
+            logits = self._pipeline.forward(batch, lambda batch: decoder.logits(batch, cache), cache)
+            logits = torch.empty(len(memories), decoder.shape.vocab_size) if logits is None else logits
+        else:
+            logits = self._root(self.model.read, memories, tokens)
+        logits = logits.cpu().contiguous()
+        distributed.broadcast(logits, self.world.size - 1)
+        return logits
+
+    def _pack(self, samples: Sequence[Sample]) -> Iterable[list[int]]:
+        """Sharded ranks gather weights for each other, and 1F1B needs a pass a stage: so some are empty."""
+        data, hands = self._mesh.data, []
+        for dealt in _deal(samples, data.size):
+            own = [samples[index] for index in dealt]
+            passes = _enough_passes(self.limit, own, self._mesh.pipeline.size).pack(own)
+            hands.append([[dealt[index] for index in each] for each in passes])
+        count = max(self._mesh.pipeline.size, *map(len, hands if self._is_sharded else [hands[data.index]]))
+        return hands[data.index] + [[] for _ in range(count - len(hands[data.index]))]
+
+    def _batch(self, samples: Sequence[Sample], dropout_keys: Sequence[Tensor] | None) -> MicroBatch:
+        batch = super()._batch(samples, dropout_keys) if samples else self.model.idle_batch()
+        return context.split(batch, self._mesh.context, self._ring_block) if self._ring_block else batch
+
+    def _forward(self, batch: MicroBatch, figures: OfBatch) -> Tensor | None:
+        found = self._pipeline.forward(batch, figures) if self._pipeline else self._root(figures, batch)
+        return found if self._mesh.tensor.index == 0 else None
+
+
+def _gathered_dtype(model: LanguageModel) -> torch.dtype | None:
+    """Our decoder's trained matrices travel as they will be multiplied. Frozen ones are kept so already."""
+    trains_all = all(weight.requires_grad for weight in model.parameters())
+    return model.kernels.dtype if trains_all and isinstance(model, Decoder) else None
+
+
+def _deal(samples: Sequence[Sample], ranks: int) -> list[list[int]]:
+    """The longest first, each to the rank that has the fewest tokens."""
+    hands: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for index in sorted(range(len(samples)), key=lambda index: -len(samples[index])):
+        rank = loads.index(min(loads))
+        hands[rank].append(index)
+        loads[rank] += len(samples[index])
+    return hands
+
+
+def _enough_passes(limit: PassLimit, samples: Sequence[Sample], stages: int) -> PassLimit:
+    """With fewer passes than stages, some stage would always be idle."""
+    return replace(limit, tokens=min(limit.tokens, -(-sum(map(len, samples)) // stages)))

@@ -1,0 +1,82 @@
+"""Gives a hollow model this rank's share of each weight, and nothing more, a layer at a time."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import gguf
+import torch
+from torch import Tensor, nn
+
+from zenith.kernels.quantized import QuantizedTensor, Weight, dense
+from zenith.model.language_model import LanguageModel
+from zenith.parallel.mesh import Mesh
+from zenith.parallel.sharding import Sharding, is_sharded
+from zenith.parallel.shares import Share
+from zenith.parallel.tensor import Division
+
+
+@dataclass
+class Placement:
+    model: LanguageModel
+    stored: Mapping[str, Weight]  # the source of each weight that is on the meta device
+    mesh: Mesh
+    division: Division
+    sharding: Sharding | None
+    shares: dict[str, Share] = field(default_factory=dict)
+    summed_over_tensor: set[str] = field(default_factory=set)
+
+    def place(self, root: nn.Module) -> None:
+        """`root` wraps the model, and gets the weights that are in none of its layers."""
+        whole = self.model.named_weights()  # held, so that no id is used again
+        names = {id(weight): name for name, weight in whole.items()}
+        for unit in (*self.model.blocks(), root):
+            placed: dict[int, Weight] = {}
+            slots = [x for x in unit.named_parameters(remove_duplicate=False) if id(x[1]) in names]
+            for path, weight in slots:
+                owner_name, _, attribute = path.rpartition(".")
+                owner = unit.get_submodule(owner_name)
+                if id(weight) not in placed:  # a tied weight has two slots
+                    placed[id(weight)] = self._own_part(names[id(weight)], weight, owner)
+                delattr(owner, attribute)
+                setattr(owner, attribute, placed[id(weight)])
+            if self.sharding:
+                self.sharding.shard(unit)
+
+    def _own_part(self, name: str, hollow: nn.Parameter, owner: nn.Module) -> Weight:
+        mesh, division, device = self.mesh, self.division, self.model.kernels.device
+        source = self.stored[name] if hollow.is_meta else hollow.detach()
+        if hollow.is_meta and getattr(owner, "transposed", False):
+            source = source.T
+        share = Share.all_of(hollow.shape)
+        if id(hollow) in division.cuts:
+            share = share.cut(division.cuts[id(hollow)], mesh.tensor, mesh.of_weights)
+            source = _cut(source, share)
+        elif id(hollow) in division.summed:
+            self.summed_over_tensor.add(name)
+        is_first = mesh.tensor.index == 0 or bool(share.cuts)
+
+        part: Weight
+        if self.sharding and is_sharded(hollow):
+            share, part = (
+                share.cut(0, mesh.copies, mesh.of_weights),
+                self.sharding.placeholder(source, hollow),
+            )
+        elif isinstance(source, QuantizedTensor) and not hollow.requires_grad:
+            part = source.to(device)
+        else:
+            values = dense(source, hollow.dtype).to(device, copy=True).contiguous()
+            part, is_first = nn.Parameter(values, hollow.requires_grad), is_first and mesh.copies.index == 0
+        self.shares[name] = replace(share, primary=is_first)
+        return part
+
+
+def _cut(weight: Weight, share: Share) -> Weight:
+    """A view of a dense weight, so that the rest of a mapped file is never read."""
+    if isinstance(weight, Tensor):
+        return weight[share.region]
+    rows, columns = share.region
+    values, size = gguf.GGML_QUANT_SIZES[weight.kind]
+    if columns.start % values or columns.stop % values:  # the cut goes through a block
+        return weight[rows].dequantize()[:, columns]
+    blocks = weight[rows].blocks[:, columns.start // values * size : columns.stop // values * size]
+    return QuantizedTensor(blocks.clone(memory_format=torch.contiguous_format), weight.kind)

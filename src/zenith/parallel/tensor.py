@@ -1,0 +1,129 @@
+"""Tensor parallel: each rank has some of the heads, of the MLP's channels, and of the vocabulary.
+
+Attention and the MLP read the whole stream and each give a part of a sum. So inside them a weight is cut,
+or else held by every rank, which then has a part of its gradient.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from zenith.kernels.head import Head
+from zenith.kernels.plain import Kernels
+from zenith.model.block import Block
+from zenith.model.cache import KeyValueCache
+from zenith.model.decoder import Decoder
+from zenith.model.linear import Linear
+from zenith.model.vocabulary import TokenTable
+from zenith.parallel.mesh import Axis
+
+_OUT_OF_THE_MODULE = ("o_proj", "down_proj")  # cut by their inputs; the others are cut by their outputs
+
+
+@dataclass
+class Division:
+    """By the ids of parameters that are still whole."""
+
+    cuts: dict[int, int] = field(default_factory=dict)  # the dimension to cut
+    summed: set[int] = field(default_factory=set)  # whose gradients must be added up over the ranks
+    alone: set[int] = field(default_factory=set)  # held by the first rank only
+
+
+def divide(model: Decoder, axis: Axis) -> Division:
+    """Makes the modules compute this rank's part. Cutting the weights to match is left to the caller."""
+    division = Division()
+    for block in cast(list[Block], model.blocks()):
+        for module in (block.self_attn, block.mlp):
+            _sum_over_ranks(module, axis)
+            for name, layer in module.named_modules():
+                if isinstance(layer, Linear):
+                    _divide_linear(layer, int(name.endswith(_OUT_OF_THE_MODULE)), axis, division)
+            division.summed |= {id(weight) for weight in module.parameters()}
+    for name, table in model.token_tables().items():
+        model.set_submodule(
+            name, TableShare(model.kernels, cast(TokenTable, table), model.shape.vocab_size, axis)
+        )
+        division.cuts[id(table.weight)] = 0
+        division.summed |= {id(weight) for weight in table.parameters()}
+    division.summed -= division.cuts.keys() | division.alone
+    model.cache = KeyValueCache(
+        model.kernels, replace(model.shape, kv_heads=model.shape.kv_heads // axis.size)
+    )
+    return division
+
+
+def _sum_over_ranks(module: nn.Module, axis: Axis) -> None:
+    def enter(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        return axis.spread(inputs[0]), *inputs[1:]
+
+    def leave(_: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        return axis.collect(output)
+
+    module.register_forward_pre_hook(enter)
+    module.register_forward_hook(leave)
+
+
+def _divide_linear(layer: Linear, dim: int, axis: Axis, division: Division) -> None:
+    lora = layer.lora
+    if dim == 0:
+        layer.outputs = len(axis.part(layer.outputs))
+        cut = layer.weight, layer.bias, lora and lora.b
+    else:
+        own = axis.part(layer.inputs)
+        layer.inputs, cut = len(own), (layer.weight, None, lora and lora.a)
+        if lora and lora.dropout:
+            lora.dropout = replace(lora.dropout, channel_keys=lora.dropout.channel_keys[own.start : own.stop])
+        if layer.bias is not None:  # it must be in the sum once
+            division.alone.add(id(layer.bias))
+            layer.bias = None if axis.index else layer.bias
+    division.cuts |= {id(weight): dim for weight in cut if weight is not None}
+
+
+class TableShare(TokenTable):
+    """The rows of a range of tokens. Whole logits exist only in generation."""
+
+    def __init__(self, kernels: Kernels, table: TokenTable, vocabulary: int, axis: Axis) -> None:
+        super().__init__(kernels, 0, 0)
+        self.weight, self.trained = table.weight, table.trained
+        self._axis, self._vocabulary, self._own = axis, vocabulary, axis.part(vocabulary)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        is_own = self._is_own(tokens)
+        embedded = self.look_up((tokens - self._own.start) * is_own)
+        if self.trained is not None:
+            embedded = self.trained.replace_embeddings(tokens, embedded)
+        return self._axis.collect(embedded * is_own[:, None])
+
+    def loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        return super().loss(self._axis.spread(hidden), targets)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        own = super().logits(hidden)
+        longest = -(-self._vocabulary // self._axis.size)
+        parts = self._axis.stack(nn.functional.pad(own, (0, longest - len(self._own))))
+        return torch.cat(list(parts), dim=1)[:, : self._vocabulary]
+
+    def as_head(self) -> Head:
+        head = super().as_head()._replace(cross_entropy=self._cross_entropy)
+        if head.token_ids is None or head.token_rows is None:
+            return head
+        is_own = self._is_own(head.token_ids)
+        return head._replace(
+            token_ids=head.token_ids[is_own] - self._own.start, token_rows=head.token_rows[is_own]
+        )
+
+    def _cross_entropy(self, logits_tv: Tensor, targets: Tensor, differentiate: bool) -> Tensor:
+        """As `Kernels.cross_entropy`. The ranks exchange two numbers for each position."""
+        logits, is_own = logits_tv.float(), self._is_own(targets)[:, None]
+        columns = (targets[:, None] - self._own.start) * is_own
+        own = torch.cat([logits.logsumexp(1, keepdim=True), logits.gather(1, columns) * is_own], dim=1)
+        log_sums, of_targets = self._axis.stack(own).unbind(2)
+        log_sum = log_sums.logsumexp(0)
+        if differentiate:
+            logits_tv.copy_(logits.sub_(log_sum[:, None]).exp_().scatter_add_(1, columns, -is_own.float()))
+        return log_sum - of_targets.sum(0)
+
+    def _is_own(self, tokens: Tensor) -> Tensor:
+        return (self._own.start <= tokens) & (tokens < self._own.stop)

@@ -1,0 +1,84 @@
+"""The processes that make one run together, and how they agree. A run of one process is a world too."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import distributed
+
+from zenith.spec.errors import InputError, RunError, first_line
+from zenith.spec.ranks import Place, as_echo
+
+Value = TypeVar("Value")
+
+# The others wait while one tokenises a corpus or writes a model. Finding a stall is the supervisor's job.
+_PATIENCE = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class World:
+    """Every rank must make the same calls in the same order."""
+
+    place: Place = field(default_factory=Place)
+
+    @property
+    def rank(self) -> int:
+        return self.place.rank
+
+    @property
+    def size(self) -> int:
+        return self.place.size
+
+    @property
+    def leads(self) -> bool:
+        """The leader alone logs, and writes all of the run folder but the other ranks' checkpoint shards."""
+        return self.rank == 0
+
+    def gather(self, value: Value) -> list[Value]:
+        """Each rank's value, in their order."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        distributed.all_gather_object(values, value)
+        return values
+
+    def share(self, value: Value) -> Value:
+        """The leader's value."""
+        return cast(Value, self.gather(value if self.leads else None)[0])
+
+    def together(self, work: Callable[[], Value]) -> Value:
+        """Each does its own `work`, which has no collective in it. If one fails, all fail for its reason."""
+        try:
+            result = work()
+        except Exception as error:
+            portable = isinstance(error, InputError | RunError | OSError)
+            self._follow_failure(error if portable else RunError(first_line(error)))
+            raise
+        self._follow_failure(None)
+        return result
+
+    def by_leader(self, work: Callable[[], Value]) -> Value:
+        """The leader does `work`, and all get its result or its error."""
+        return cast(Value, self.share(self.together(lambda: work() if self.leads else None)))
+
+    def _follow_failure(self, own: Exception | None) -> None:
+        failures = [(rank, error) for rank, error in enumerate(self.gather(own)) if error is not None]
+        if failures and failures[0][0] != self.rank:
+            raise as_echo(failures[0][1]) from None
+
+
+@contextmanager
+def joined(place: Place) -> Iterator[World]:
+    """Meets the other ranks: tensors on a CPU go through gloo, and those on a GPU through NCCL."""
+    if place.size == 1 or distributed.is_initialized():
+        yield World(place)
+        return
+    has_nccl = torch.cuda.is_available() and distributed.is_nccl_available()
+    distributed.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=_PATIENCE)
+    try:
+        yield World(place)
+    finally:
+        distributed.destroy_process_group()
