@@ -8,7 +8,7 @@ from pydantic.fields import FieldInfo
 from zenith.spec.recipe import Recipe
 
 PAGE = Path(__file__).with_name("settings.md")
-GROUPS = ("Model", "Method", "Data", "Step", "Compute", "Parallel", "Run")
+GROUPS = ("Model", "Method", "Extension", "Data", "Step", "Compute", "Parallel", "Run")
 INTRODUCTION = """\
 # Settings
 

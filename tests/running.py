@@ -1,6 +1,8 @@
 """Ways to run, interrupt and compare training runs."""
 
 import logging
+import os
+import signal
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +10,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+import zenith
 from tiny import read_lines
 from zenith.runs.step_report import StepReport
 
@@ -43,6 +46,13 @@ def after_step(step, action):
     finally:
         logger.removeHandler(trigger)
         logger.setLevel(level)
+
+
+def stop_after(step, recipe, number=signal.SIGTERM):
+    with after_step(step, lambda: os.kill(os.getpid(), number)):
+        summary = zenith.train(recipe)
+    assert (summary.status, summary.exit_code, summary.steps) == ("stopped", 75, step)
+    assert checkpoints_of(recipe)[-1] == step
 
 
 def metrics_of(recipe):

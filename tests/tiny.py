@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from outside import ROOT
@@ -31,6 +32,12 @@ SIZES = {
     "eos_token_id": 0,
     "pad_token_id": None,
     "initializer_range": 0.1,
+}
+EXPERTS = {
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32},
+    "granitemoe": {"num_local_experts": 4, "attention_bias": True, "attention_multiplier": 8**-0.5},
+    "zaya": {"num_experts": 4, "moe_intermediate_size": 48, "router_hidden_size": 24, "head_dim": 16},
 }
 
 
@@ -65,12 +72,21 @@ def save_tiny(folder, model_type, chat=True, shard_size="1GB", **changes):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     grouped = {} if model_type == "gpt2" else {"num_key_value_heads": 2, "intermediate_size": 96}
+    changes = EXPERTS.get(model_type, {}) | changes
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SIZES | grouped | changes))
     with torch.no_grad():
         for weight in model.parameters():
             if weight.ndim == 1:  # norms and biases start as ones and zeros, which would hide a mistake
                 weight += 0.2 * torch.randn_like(weight)
+        for (
+            name,
+            weight,
+        ) in model.state_dict().items():  # ZAYA's routers would all choose alike, and never skip
+            if name.endswith("balancing_biases"):
+                weight.normal_(std=0.02)
+            elif "router_mlp" in name and weight.ndim == 2:
+                weight *= 4
     model.save_pretrained(folder, max_shard_size=shard_size)
     tiny_tokenizer(chat).save_pretrained(folder)
     return folder
@@ -87,7 +103,11 @@ def load_ours(folder, **kernels):
 def load_theirs(folder):
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    if model.config.model_type == "zaya":  # loading puts the skip class's balance bias back to -1
+        stored = {name: x for file in folder.glob("*.safetensors") for name, x in load_file(file).items()}
+        model.load_state_dict({name: x for name, x in stored.items() if "balancing" in name}, strict=False)
+    return model
 
 
 def random_sample(length, targets=None, seed=0):

@@ -74,3 +74,12 @@ def test_chats_and_text_mix(tmp_path):
         ["It is 2.<|im_end|>"],
         ["Some text.<|endoftext|>More text.<|endoftext|>"],
     ]
+
+
+def test_eod_mask_loss_leaves_out_the_token_after_a_documents_end(tmp_path):
+    path = write_jsonl(tmp_path / "text.jsonl", [{"text": "The tide."}, {"text": "A boat."}])
+    (plain,), masked = corpus_of(path).train, corpus_of(path, eod_mask_loss=True).train
+    second_start = plain.input_ids.tolist().index(plain.input_ids[-1]) + 1
+    assert masked[0].input_ids.tolist() == plain.input_ids.tolist()
+    assert (masked[0].labels != plain.labels).nonzero()[0].tolist() == [second_start]
+    assert masked.target_count == plain.target_count - 1

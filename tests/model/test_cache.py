@@ -25,7 +25,7 @@ def test_forks_go_on_by_themselves(family, changes, shared, tmp_path):
 def test_pages_are_shared_and_used_again_and_let_go(tiny_llama):
     model, opening = load_ours(tiny_llama), Memory()
     model.read([opening], [[3] * 130])
-    pool = model._cache._pool
+    pool = model.cache._pool
     for _ in range(20):
         model.read([opening.fork()], [[4] * 10])
     assert pool().layers[0].shape[2] == 4

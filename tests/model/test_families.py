@@ -1,6 +1,7 @@
 """Every family against transformers: logits, loss, gradients and cached generation."""
 
 import json
+from collections import defaultdict
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from tiny import (
 from zenith.formats.huggingface import write_model
 from zenith.formats.loading import load_base
 from zenith.formats.source import open_model
+from zenith.formats.tensor_files import read_shapes
 from zenith.model.decoder import Decoder
 from zenith.model.language_model import Memory
 from zenith.spec.sample import Sample
@@ -46,6 +48,10 @@ OURS = {
         "gemma3_text",
         {"head_dim": 16, "sliding_window": 7, "sliding_window_pattern": 2, "rope_parameters": GEMMA_ROPES},
     ),
+    "mixtral": ("mixtral", {"sliding_window": 9}),
+    "qwen3_moe": ("qwen3_moe", {"mlp_only_layers": [0]}),
+    "granitemoe": ("granitemoe", {"attention_multiplier": 0.2}),
+    "zaya": ("zaya", {"layer_types": ["hybrid", "hybrid_sliding"], "sliding_window": 11}),
 }
 FOREIGN = {
     "gpt2": ("gpt2", {}),
@@ -56,6 +62,18 @@ FOREIGN = {
     ),
 }
 SAMPLES = random_sample(70), random_sample(2), random_sample(131)
+
+
+def fused(tensors):
+    """As transformers holds experts: a layer's in one tensor, with gate above up."""
+    experts = defaultdict(list)
+    for name in [name for name in tensors if ".experts." in name]:
+        kind = "down_proj" if "down_proj" in name else "gate_up_proj"
+        experts[f"{name.partition('.experts.')[0]}.experts.{kind}"].append(tensors.pop(name))
+    for name, parts in experts.items():
+        count = len(experts[name.replace("gate_up", "down")])
+        tensors[name] = torch.cat(parts).unflatten(0, (count, -1))
+    return tensors
 
 
 @pytest.fixture(scope="module", params=[*OURS, *FOREIGN])
@@ -90,10 +108,14 @@ def test_loss_and_gradients_match_transformers(folder, precision, tolerance, rec
 
     assert loss.item() == pytest.approx(expected.item(), rel=tolerance / 10)
     assert ours.target_losses(batch_of(*samples)).sum().item() == pytest.approx(loss.item(), rel=1e-5)
-    assert ours.trainable().keys() == dict(theirs.named_parameters()).keys()
-    for name, weight in theirs.named_parameters():
-        error = (ours.trainable()[name].grad - weight.grad).norm()
-        assert error <= tolerance * max(weight.grad.norm(), 1), name
+    gradients = fused({name: weight.grad for name, weight in ours.trainable().items()})
+    their_gradients = {name: weight.grad for name, weight in theirs.named_parameters()}
+    if any("experts" in name for name in gradients) and precision == "bf16":
+        tolerance *= 4  # rounding sends a few tokens to other experts
+    assert len(gradients) == len(their_gradients)
+    for name, gradient in their_gradients.items():
+        name = name.replace("block_sparse_moe", "mlp").replace("mlp.router", "mlp.gate")
+        assert (gradients[name] - gradient).norm() <= tolerance * max(gradient.norm(), 1), name
 
 
 def test_reading_with_a_cache_matches_transformers(folder):
@@ -112,8 +134,14 @@ def test_reading_with_a_cache_matches_transformers(folder):
 def test_a_written_model_loads_in_transformers_unchanged(folder, tmp_path, monkeypatch):
     monkeypatch.setattr("zenith.formats.tensor_files.SHARD_BYTES", 150_000)
     write_model(open_model(str(folder)), tmp_path / "copy")
-    expected = their_logits(load_theirs(folder), *SAMPLES)
-    assert torch.equal(their_logits(load_theirs(tmp_path / "copy"), *SAMPLES), expected)
+    original, copy = load_theirs(folder), load_theirs(tmp_path / "copy")
+    torch.testing.assert_close(copy.state_dict(), original.state_dict(), atol=0, rtol=0)
+    torch.testing.assert_close(their_logits(copy, *SAMPLES), their_logits(original, *SAMPLES))
+    names = [
+        {name for file in x.glob("*.safetensors") for name in read_shapes(file)}
+        for x in (folder, tmp_path / "copy")
+    ]
+    assert names[0] == names[1]  # vLLM and llama.cpp's converter read the files without transformers
 
 
 @pytest.mark.parametrize("case", ["llama3 rope", "qwen2 with yarn", "gemma3"])

@@ -33,9 +33,20 @@ CASES = {
     "lora": ("qwen3", {"chat": False, "tie_word_embeddings": True, "head_dim": 8}, LORA),
     "qlora": ("qwen2", {"intermediate_size": 96}, {"use_qlora": True, "gradient_checkpointing": True}),
     "muon": ("gemma3_text", {"head_dim": 8, "sliding_window": 7}, {"optimizer": "muon", "weight_decay": 0.1}),
+    "moe": ("mixtral", {}, {"gradient_checkpointing": True}),
+    "upcycled": ("qwen2", {}, LORA | {"use_qlora": True, "use_moe": True, "num_experts": 3}),
+    "eq": ("llama", {}, LORA | {"use_eq_adapter": True, "eq_loss_weight": 0.5}),
+    "zaya": ("zaya", {}, {}),
     "gpt2": ("gpt2", {}, {"gradient_checkpointing": True}),
     "gpt2-qlora": ("gpt2", {}, LORA | {"use_qlora": True}),
 }
+
+
+def labelled_chats(folder):
+    labels = itertools.cycle([{"emotion": "joy"}, {}, {"emotion": "anger", "frustration_level": 0.8}])
+    rows = [row | next(labels) for row in read_json(EXAMPLE_CHATS)]
+    (folder / "labelled.json").write_text(json.dumps(rows))
+    return folder / "labelled.json"
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +59,7 @@ def alone(tmp_path_factory):
             folder, (family, changes, settings) = tmp_path_factory.mktemp(case), CASES[case]
             recipe = zenith.Recipe(
                 base_model=save_tiny(folder / "base", family, **changes),
-                train_data=EXAMPLE_CHATS,
+                train_data=labelled_chats(folder) if case == "eq" else EXAMPLE_CHATS,
                 output_dir=folder / "run",
                 **{"device": "cpu", "mixed_precision": "f32", "max_steps": 5, "global_batch_size": 5},
                 # Adam would make a whole update of a gradient that is only rounding, as a key's bias has.
@@ -75,10 +86,12 @@ def check(alone, case, kinds, tmp_path, ranks=None):
     assert_same(split, recipe)
     assert summary.eval_loss_before == pytest.approx(expected.eval_loss_before, abs=1e-4)
     assert (summary.replies, summary.verdict) == (expected.replies, expected.verdict)
+    if expected.eq_held_out:
+        assert vars(summary.eq_held_out) == pytest.approx(vars(expected.eq_held_out), abs=1e-4)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("case", ["full", "lora", "qlora", "muon"])
+@pytest.mark.parametrize("case", ["full", "lora", "qlora", "muon", "moe", "upcycled", "eq"])
 def test_each_kind_alone(alone, case, kind, tmp_path):
     check(alone, case, [kind], tmp_path)
 
@@ -99,8 +112,8 @@ def test_all_kinds_at_once(alone, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["data", "shard"])
-@pytest.mark.parametrize("case", ["gpt2", "gpt2-qlora"])
-def test_a_family_run_through_transformers(alone, case, kind, tmp_path):
+@pytest.mark.parametrize("case", ["zaya", "gpt2", "gpt2-qlora"])
+def test_the_families_that_split_no_sample(alone, case, kind, tmp_path):
     check(alone, case, [kind], tmp_path)
 
 

@@ -29,7 +29,7 @@ def kept_by_pass(model, tokens):
     samples = [random_sample(32, seed=seed) for seed in range(tokens // 32)]
     (batch,) = passes_of(Engine(model, PassLimit(tokens)), samples, seed=0, step=1)
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        model.loss(batch)
+        model.objective(batch)
     return sum(storage.nbytes() for storage in storages.values())
 
 
@@ -38,6 +38,8 @@ def measured_and_job(family, settings):
     per_token = []
     for layers in (2, 3):
         recipe = from_scratch({"model_type": family, "num_hidden_layers": layers}, vocab_size=400, **settings)
+        if family == "zaya":
+            recipe = recipe.but(architecture={"extends": "zaya1-7m", "num_hidden_layers": layers})
         prepared, kernels = prepare(recipe), choose_kernels(recipe)
         model = load_trainee(prepared, kernels, PassLimit(128), World()).engine.model
         per_token.append((kept_by_pass(model, 128) - kept_by_pass(model, 64)) / 64)
@@ -56,6 +58,10 @@ def measured_and_job(family, settings):
         ("qwen2", {**LORA, "use_qlora": True}),
         ("qwen3", {"mixed_precision": "bf16"}),
         ("gemma3_text", LORA),
+        ("mixtral", {}),
+        ("mixtral", LORA),
+        ("llama", {**LORA, "use_moe": True}),
+        ("zaya", {}),
     ],
 )
 def test_a_layer_keeps_what_the_plan_counts(family, settings, compile):

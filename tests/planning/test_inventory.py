@@ -17,9 +17,10 @@ def test_a_preset_has_the_parameters_that_transformers_gives_it(preset):
     with torch.device("meta"):
         theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**PRESETS[preset]))
     plan = plan_of(architecture=preset)
-    assert plan.parameters == plan.trainable_parameters == plan.active_parameters == theirs.num_parameters()
-    size = preset.rpartition("-")[2]
-    assert plan.parameters == pytest.approx(int(size[:-1]) * {"m": 1e6, "b": 1e9}[size[-1]], rel=0.06)
+    assert plan.parameters == plan.trainable_parameters == theirs.num_parameters()
+    assert (plan.active_parameters == plan.parameters) == ("zaya" not in preset)
+    size = preset.rpartition("-")[2].replace("8b", "8.8b")  # ZAYA1-8B's name leaves out its embedding
+    assert plan.parameters == pytest.approx(float(size[:-1]) * {"m": 1e6, "b": 1e9}[size[-1]], rel=0.06)
 
 
 @pytest.mark.parametrize(
@@ -34,6 +35,12 @@ def test_trainable_parameters_are_those_of_peft(family, targets, tmp_path):
     assert plan.parameters == theirs.num_parameters()
     adapted = get_peft_model(theirs, LoraConfig(r=6, target_modules=targets or "all-linear"))
     assert plan.trainable_parameters == adapted.get_nb_trainable_parameters()[0]
+
+
+def test_zaya1_has_its_published_size():
+    plan = plan_of(architecture="zaya1-8b")
+    assert plan.parameters == 8_840_488_784
+    assert plan.parameters - plan.active_parameters == 40 * 15 * 3 * 2048 * 2048
 
 
 def test_only_the_chosen_experts_are_active():

@@ -14,6 +14,7 @@ from zenith.api.preparation import Preparation
 from zenith.api.previews import Previews
 from zenith.api.requantising import Yardstick
 from zenith.api.trainee import Trainee
+from zenith.inference.feelings import score_feelings
 from zenith.inference.heldout import Losses, measure
 from zenith.kernels.devices import choose_kernels, peak_memory
 from zenith.kernels.plain import Kernels
@@ -137,6 +138,8 @@ class Attempt:
             eval_loss_before=_finite(baseline.losses),
             eval_loss_after=_finite(result.losses if result else None),
             test_loss=_finite(self._measure(self.prepared.corpus.test)),
+            eq_held_out=score_feelings(self.loop.engine, self.prepared.corpus.labelled_held_out),
+            eq_test=score_feelings(self.loop.engine, self.prepared.corpus.labelled_test),
             verdict=verdict,
             result_step=result.step if result else progress.step,
             outputs=outputs.names,
@@ -151,7 +154,8 @@ class Attempt:
             samples = self._held_out(len(before.sums))
             yardstick = Yardstick(samples, before.mean, result.losses.mean, self._kernels_for_one_copy())
         step = result.step if result else self.loop.progress.step
-        trained = engine.weights.tensors if self.world.size == 1 else self.loop.checkpoints.open(step)
+        own = engine.weights.tensors | engine.weights.running
+        trained = own if self.world.size == 1 else self.loop.checkpoints.open(step)
         if trained is None:
             raise RunError(f"The checkpoint of step {step} is damaged. The same command makes it again.")
         length = self.prepared.recipe.max_seq_length

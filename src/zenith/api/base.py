@@ -2,6 +2,7 @@
 
 import logging
 
+from zenith.api.extensions import with_experts_asked_for
 from zenith.api.scratch import start_from_scratch
 from zenith.formats.four_bits import in_four_bits
 from zenith.formats.source import as_base, open_adapter, open_model
@@ -15,7 +16,7 @@ logger = logging.getLogger(__name__)
 def open_base(recipe: Recipe) -> StoredModel:
     """Reads no weights. The result has an adapter only if the recipe goes on training one."""
     base = _open(recipe)
-    return in_four_bits(base) if recipe.use_qlora else base
+    return with_experts_asked_for(in_four_bits(base) if recipe.use_qlora else base, recipe)
 
 
 def prompted_like(base: StoredModel, recipe: Recipe) -> Recipe:

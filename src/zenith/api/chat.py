@@ -4,18 +4,22 @@ import logging
 from collections.abc import Iterator
 from os import PathLike, fspath
 
+import numpy as np
 import torch
 
 from zenith.corpus.chat_format import prompt_ids
 from zenith.formats.loading import load_model
 from zenith.formats.source import open_model
 from zenith.formats.stored import stop_ids
+from zenith.inference.feelings import Feeling, feelings_in
+from zenith.parallel.engine import Engine
 from zenith.inference.generation import Decoding, generate, stream_text
 from zenith.kernels.devices import choose_kernels
 from zenith.model.language_model import Memory
 from zenith.spec.chat_settings import ChatSettings
 from zenith.spec.errors import InputError
 from zenith.spec.recipe import Device, Precision
+from zenith.spec.sample import NO_TARGET, Sample
 from zenith.spec.shape import context_length_of
 
 logger = logging.getLogger(__name__)
@@ -49,6 +53,10 @@ def chat(
 class Conversation:
     def __init__(self, name: str, settings: ChatSettings) -> None:
         stored = open_model(name)
+        if settings.show_emotion and stored.eq is None:
+            raise InputError(
+                f"show_emotion needs an EQ adapter, and {name} has none. Train with --use_eq_adapter."
+            )
         self._tokenizer, self._settings = stored.tokenizer, settings
         self._stop_ids, self._context = stop_ids(stored), context_length_of(stored.config)
         self._generator = torch.Generator()
@@ -84,6 +92,11 @@ class Conversation:
             answer["content"] += piece
             yield piece
         self._memory = known
+
+    def feeling(self, message: str) -> Feeling:
+        """Of the message alone, since the adapter has trained on first prompts."""
+        ids = np.array(self._fit([{"role": "user", "content": message}])[1], np.int32)
+        return feelings_in(Engine(self._model), [Sample(ids, np.full_like(ids, NO_TARGET))])[0]
 
     def forget(self) -> None:
         self._turns, self._memory = [], Memory()

@@ -7,6 +7,7 @@ from pathlib import Path
 from zenith.api.finished_run import FinishedRun, open_run, run_behind
 from zenith.api.outputs import merged_dtype
 from zenith.api.requantising import Yardstick, write_gguf
+from zenith.formats import eq_files
 from zenith.formats.gguf.container import FLOATS
 from zenith.formats.gguf.lora import write_lora
 from zenith.formats.gguf.mix import FILE_TYPES
@@ -28,7 +29,7 @@ logger = logging.getLogger(__name__)
 _FLOAT_NAMES: dict[object, Quant] = {
     FLOATS[kind]: name for name, (_, kind) in FILE_TYPES.items() if kind in FLOATS
 }
-_EXPORTED_SUFFIXES = (".gguf", ".safetensors", ".json", ".jinja", ".model")
+_EXPORTED_SUFFIXES = (".gguf", ".safetensors", ".json", ".jinja", ".model", f".{eq_files.FOLDER}")
 
 
 def export(
@@ -68,6 +69,7 @@ def _write_adapter(name: str, destination: Path, quant: Quant) -> Export:
     if model.config.get("vocab_size") != base.config.get("vocab_size"):
         raise InputError(f"{name} adds tokens that its base has no rows for. Export it with --to gguf.")
     write_lora(plan_gguf(model), destination, quant)
+    eq_files.write_heads(model.eq, eq_files.beside(destination))
     if model.quantized == "on_load":
         logger.warning(
             "The adapter trained on a 4-bit copy of its base, so on any other it differs a little."
@@ -88,12 +90,14 @@ def _write_merged(name: str, destination: Path, settings: ExportSettings) -> Exp
         written = _write_folder(model, destination, settings.quant, source.yardstick)
     elif settings.to == "gguf":
         written = _write_file(plan_gguf(model), destination, settings.quant, source)
+        eq_files.write_heads(model.eq, eq_files.beside(destination))
     else:
         plan = plan_gguf(model)
         instructions = modelfile(plan, source.trained_length)
         with whole_folder(destination) as folder:
             written = _write_file(plan, folder / WEIGHTS_NAME, settings.quant, source)
             (folder / MODELFILE_NAME).write_text(instructions, encoding="utf-8")
+            eq_files.write_heads(model.eq, eq_files.beside(folder / WEIGHTS_NAME))
     if written.kept is not None and written.kept < ENOUGH_KEPT:
         logger.warning(
             "In %s the model keeps only %.0f%% of the fine-tune's gain. Use a larger --quant.",
@@ -156,7 +160,8 @@ def _check_destination(destination: Path, settings: ExportSettings, source: str)
             f"The export would write over {destination}, which it is made from. Pass another --output."
         )
     is_export = any(entry.name in (CONFIG, MODELFILE_NAME) for entry in entries) and all(
-        entry.suffix in _EXPORTED_SUFFIXES or entry.name == MODELFILE_NAME for entry in entries
+        entry.suffix in _EXPORTED_SUFFIXES or entry.name in (MODELFILE_NAME, eq_files.FOLDER)
+        for entry in entries
     )
     if wants_folder and not is_export:
         raise InputError(f"{destination} holds other things than an export. Pass a new folder as --output.")

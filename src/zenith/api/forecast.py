@@ -26,7 +26,7 @@ class Forecast:
     fit: Fit
     checkpoint_bytes: int  # of all that stand at once
     output_bytes: int
-    left_to_export: int  # the bytes of a merged model that the disk has no room for
+    left_to_export: int  # the bytes of a merged model that the run does not write
 
 
 def inventory_of(recipe: Recipe, base: StoredModel, new_tokens: int = 0) -> Inventory:
@@ -36,8 +36,8 @@ def inventory_of(recipe: Recipe, base: StoredModel, new_tokens: int = 0) -> Inve
 
 def foresee(job: Job, base: StoredModel) -> Forecast:
     checkpoints = disk.checkpoints_at_once(job) * disk.checkpoint_bytes(job)
-    adapter, final = 4 * job.model.adapter * job.recipe.adapts, final_model_bytes(base, job.model.parameters)
-    if adapter and checkpoints + adapter + final > _free_disk(job):
+    adapter, final = 4 * job.model.adapter * job.recipe.adapts, final_model_bytes(base, job.model.merged)
+    if adapter and (job.model.is_multiplied or checkpoints + adapter + final > _free_disk(job)):
         return Forecast(job, fit(job), checkpoints, adapter, final)
     return Forecast(job, fit(job), checkpoints, adapter + final, 0)
 
@@ -82,7 +82,8 @@ def _of_room(forecast: Forecast) -> Iterator[str]:
         yield "The base's file does not fit in memory beside the run, so each pass will read it from disk."
     if forecast.left_to_export:
         size = size_text(forecast.left_to_export)
-        yield f"The merged model ({size}) will be left to `zenith export`, as the disk lacks the room."
+        reason = "upcycling multiplies it" if job.model.is_multiplied else "the disk lacks the room"
+        yield f"The merged model ({size}) will be left to `zenith export`, as {reason}."
     if (wanted := forecast.checkpoint_bytes + forecast.output_bytes) > (free := _free_disk(job)):
         yield (
             f"The run may write {size_text(wanted)}, and its disk has {size_text(free)} free. "

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from zenith.api.requantising import Yardstick, write_gguf
+from zenith.formats import eq_files
 from zenith.formats.gguf.writer import GgufPlan, NoGgufError, plan_gguf
 from zenith.formats.huggingface import write_model
 from zenith.formats.merge import merged
@@ -19,6 +20,7 @@ from zenith.runs.atomic import remove_folder, write_text
 from zenith.runs.folder import RunFolder
 from zenith.runs.summary import Export
 from zenith.spec.errors import InputError
+from zenith.spec.shape import shares_experts
 
 logger = logging.getLogger(__name__)
 
@@ -51,8 +53,8 @@ def write_outputs(
     if result.adapter is not None:
         write_adapter(result, run.adapter)
         adapter = [run.adapter.name]
-    if adapter and final_model_bytes(result, _parameters(result)) > shutil.disk_usage(run.path).free:
-        logger.warning("The merged model may not fit the disk, so it is left to `zenith export`.")
+    if adapter and (reason := _against_merging(result, run)):
+        logger.warning("The merged model %s, so it is left to `zenith export`.", reason)
         remove_folder(run.final_model)
         _remove_gguf(run)
         return Outputs(adapter)
@@ -62,10 +64,18 @@ def write_outputs(
     plan = plan_gguf(merged(result))
     _remove_gguf(run)
     gguf = write_gguf(plan, run.gguf, None, yardstick)
+    eq_files.write_heads(result.eq, eq_files.beside(run.gguf))
     if (instructions := _modelfile(plan, trained_length)) is None:
         return Outputs([*adapter, run.gguf.name], gguf)
     write_text(run.modelfile, instructions)
     return Outputs([*adapter, run.gguf.name, run.modelfile.name], gguf)
+
+
+def _against_merging(result: StoredModel, run: RunFolder) -> str | None:
+    if shares_experts(result.config):
+        return "has a copy of the MLP for each expert"
+    too_large = final_model_bytes(result, _parameters(result)) > shutil.disk_usage(run.path).free
+    return "may not fit the disk" if too_large else None
 
 
 def _modelfile(plan: GgufPlan, trained_length: int) -> str | None:
@@ -105,3 +115,4 @@ def remove_outputs(run: RunFolder) -> None:
 def _remove_gguf(run: RunFolder) -> None:
     run.modelfile.unlink(missing_ok=True)
     run.gguf.unlink(missing_ok=True)
+    remove_folder(eq_files.beside(run.gguf))

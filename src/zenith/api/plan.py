@@ -4,6 +4,7 @@ import logging
 import re
 from dataclasses import asdict, dataclass, replace
 
+from zenith.api.extensions import with_eq_heads
 from zenith.api.forecast import Forecast, foresee, inventory_of, notice_idle_parallelism, shortfall, warn_of
 from zenith.api.preparation import Preparation, notice_idle_settings, prepare_on, settle_on_base
 from zenith.api.previews import REPLY_TOKENS
@@ -114,6 +115,7 @@ def _job(recipe: Recipe, machine: Machine, ranks: int, corpus_tokens: int | None
     if corpus_tokens is None:
         logger.warning("With neither train_data nor --corpus_tokens, each sample is taken to be a full one.")
     recipe, base = _settle(recipe.but(train_data=(), mock_data=False))
+    base = with_eq_heads(base, recipe, None)
     length = choose_length(recipe.max_seq_length, False, context_length_of(base.config))
     data = Extent.of_text(corpus_tokens, length, 0 if recipe.eval_data else recipe.eval_fraction)
     bounded = recipe if corpus_tokens or recipe.max_steps else recipe.but(mock_data=True)
@@ -175,7 +177,7 @@ def _report(asked: Job, forecast: Forecast, name: str, pace: Pace | None, has_le
     obstacle = _obstacle(asked, forecast)
     return Plan(
         model=name,
-        parameters=job.model.parameters,
+        parameters=job.model.merged,
         trainable_parameters=job.trainable,
         active_parameters=job.model.active,
         steps=recipe.max_steps if has_length else None,

@@ -4,12 +4,13 @@ import logging
 from dataclasses import dataclass, replace
 
 from zenith.api.base import open_base, prompted_like
+from zenith.api.extensions import counted_like, with_eq_heads
 from zenith.corpus.loading import Corpus, load_corpus
 from zenith.corpus.mock import mock_corpus
 from zenith.formats.merge import fingerprint_of
 from zenith.formats.stored import StoredModel, stop_ids
 from zenith.formats.vocabulary import with_rows_for
-from zenith.model.adapter import Adapter, select_layers
+from zenith.model.adapter import Adapter, layers_to_adapt, select_layers
 from zenith.spec.defaults import Facts, ResolvedRecipe, resolve
 from zenith.spec.errors import InputError
 from zenith.spec.recipe import Recipe
@@ -47,17 +48,18 @@ def prepare_on(recipe: Recipe, base: StoredModel, ranks: int = 1) -> Preparation
     """`ranks` are data-parallel."""
     corpus = open_corpus(recipe, base)
     resolved = resolve(recipe, Facts(width_of(base.config), corpus.size, corpus.max_seq_length, ranks))
-    return Preparation(resolved, _as_served(base, corpus, recipe.system_prompt), corpus)
+    served = _as_served(with_eq_heads(base, recipe, corpus), corpus, recipe.system_prompt)
+    return Preparation(resolved, served, corpus)
 
 
 def settle_on_base(recipe: Recipe) -> tuple[Recipe, StoredModel]:
     """The model to start from, and the recipe with the settings that this model decides."""
     base = open_base(recipe)
-    recipe = prompted_like(base, recipe)
+    recipe = counted_like(base, prompted_like(base, recipe))
     if base.adapter is not None:
         recipe = _shaped_like(recipe, base.adapter)
     elif recipe.adapts and (shape := shape_of(base.config)):
-        select_layers(linear_names(shape), recipe.lora_target_modules)
+        layers_to_adapt(base.config, linear_names(shape), recipe.lora_target_modules)
     if recipe.base_model and base.revision:
         recipe = recipe.but(revision=base.revision)
     if recipe.architecture and not recipe.max_seq_length:  # a new model learns only the positions it sees
@@ -69,9 +71,13 @@ def settle_on_base(recipe: Recipe) -> tuple[Recipe, StoredModel]:
 def open_corpus(recipe: Recipe, base: StoredModel) -> Corpus:
     context = context_length_of(base.config)
     if recipe.mock_data:
+        if recipe.use_eq_adapter:
+            raise InputError("use_eq_adapter needs labels, and mock data has none. Pass --train_data.")
         rows = vocabulary_of(base.config) or len(base.tokenizer)
         return mock_corpus(recipe, base.tokenizer, rows, seed=recipe.seed, context_length=context)
-    return load_corpus(recipe, base.tokenizer, seed=recipe.seed, context_length=context)
+    return load_corpus(
+        recipe, base.tokenizer, seed=recipe.seed, context_length=context, labelled=recipe.use_eq_adapter
+    )
 
 
 def notice_idle_settings(asked: Recipe, prepared: Preparation) -> None:

@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from zenith.api.preparation import Preparation
 from zenith.corpus.chat_format import prompt_ids
 from zenith.inference.generation import Decoding, Reader, complete, decode
-from zenith.spec.sample import NO_TARGET, Sample
+from zenith.spec.sample import Sample
 from zenith.spec.shape import context_length_of
 
 if TYPE_CHECKING:
@@ -50,8 +48,7 @@ class Previews:
 
 def _prompt(sample: Sample) -> list[int]:
     """A chat up to its first reply, or the opening of a text."""
-    first_target = int(np.argmax(sample.labels != NO_TARGET))
-    length = first_target if first_target > 1 else min(_OPENING_TOKENS, len(sample) - 1)
+    length = sample.prompt_length if sample.prompt_length > 1 else min(_OPENING_TOKENS, len(sample) - 1)
     prompt: list[int] = sample.input_ids[:length].tolist()
     return prompt
 

@@ -134,6 +134,8 @@ def _miniature(config: Mapping[str, Any], job: Job, share: float) -> dict[str, A
         cut = math.gcd(shape.kv_heads, 2 ** round(math.log2(max(1, 1 / (share * model.layers)))))
         keys["num_attention_heads"], keys["num_key_value_heads"] = shape.heads // cut, shape.kv_heads // cut
         keys["intermediate_size"], keys["head_dim"] = shape.intermediate_size // cut, shape.head_dim
+        if shape.experts and "moe_intermediate_size" in shape.family.defaults:
+            keys["moe_intermediate_size"] = shape.experts.width // cut
     rows = model.vocabulary * layers / model.layers / cut
     return keys | {"vocab_size": max(_SMALLEST_VOCABULARY, 64 * round(rows / 64))}
 

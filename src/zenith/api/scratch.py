@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from tokenizers import Tokenizer
 
+from zenith.api.extensions import expert_counts
 from zenith.corpus.bpe import byte_tokenizer, for_transformers, learn_tokenizer
 from zenith.formats.architecture import completed, random_model, read_architecture
 from zenith.formats.huggingface import read_tokenizer
@@ -14,6 +15,7 @@ from zenith.formats.stored import StoredModel
 from zenith.spec.errors import InputError, first_line
 from zenith.spec.recipe import Recipe
 from zenith.spec.shape import vocabulary_of
+from zenith.spec.upcycling import with_experts
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -27,6 +29,8 @@ def start_from_scratch(architecture: str, recipe: Recipe) -> StoredModel:
     if recipe.revision:
         logger.warning("revision has no effect without base_model.")
     keys = read_architecture(architecture)
+    if recipe.use_moe:
+        keys = with_experts(keys | completed(keys), *expert_counts(recipe), shared=recipe.adapts)
     rows = recipe.vocab_size or vocabulary_of(completed(keys)) or 0
     if recipe.tokenizer:
         tokenizer = _open_tokenizer(recipe.tokenizer)

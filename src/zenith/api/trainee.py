@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,13 +14,14 @@ from zenith.formats.loading import load_base
 from zenith.formats.stored import LazyWeights, StoredModel, stop_ids
 from zenith.kernels.plain import Kernels
 from zenith.kernels.quantized import Weight, dense
-from zenith.model.adapter import Adapter, attach, new_adapter, select_layers
+from zenith.model.adapter import Adapter, attach, layers_to_adapt, new_adapter
 from zenith.model.batch import PassLimit
+from zenith.model.eq_adapter import EqAdapter
 from zenith.model.language_model import LanguageModel
 from zenith.model.new_tokens import borrowed_rows, untrained_tokens, with_token_rows
 from zenith.parallel.engine import Engine, Weights
 from zenith.parallel.world import World
-from zenith.spec.shape import vocabulary_of
+from zenith.spec.shape import ROUTER, shares_experts, vocabulary_of
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +41,9 @@ def load_trainee(prepared: Preparation, kernels: Kernels, limit: PassLimit, worl
     model = world.together(lambda: load_base(base, kernels, trainable=not recipe.adapts, hollow=is_split))
     if recipe.gradient_checkpointing:
         model.checkpoint_layers()
+    if base.eq is not None:
+        model.eq_adapter = EqAdapter(base.eq, kernels.device, recipe.eq_loss_weight or 0)
+        base = replace(base, eq=model.eq_adapter.stored)
     names = list(model.token_tables())
     tables = LazyWeights(
         lambda: {name: base.weights.shapes[f"{name}.weight"] for name in names},
@@ -49,35 +54,23 @@ def load_trainee(prepared: Preparation, kernels: Kernels, limit: PassLimit, worl
     origins = borrowed_rows(tables, stops)
     if recipe.adapts:
         first = _first_adapter(prepared, model, tables, origins)
-        adapter = attach(model, first, torch.device("cpu") if is_split else None)
-        stored_with = _with_adapter(replace(base, adapter=adapter), model.trainable())
-    else:
-        stored_with = _with_weights(base)
+        base = replace(base, adapter=attach(model, first, torch.device("cpu") if is_split else None))
     parameters = sum(weight.numel() for weight in model.trainable().values())
+    added = {name: x for name, x in model.trainable().items() if recipe.adapts or name not in base.weights}
     engine = engine_for(recipe, model, base.weights, limit, world)
     _copy_rows(engine.weights, tables, origins)
-    return Trainee(engine, parameters, stored_with)
+    return Trainee(engine, parameters, partial(_stored_with, base, added))
 
 
-def _with_weights(base: StoredModel) -> Callable[[Trained], StoredModel]:
-    def stored_with(trained: Trained) -> StoredModel:
-        def read(name: str) -> Weight:
-            return trained[name].detach().cpu() if name in trained else base.weights[name]
+def _stored_with(base: StoredModel, added: Trained, trained: Trained) -> StoredModel:
+    """`added` are the tensors of the base's adapters, by their names in the model."""
+    for name, tensor in added.items():
+        tensor.detach().copy_(trained[name].detach())
 
-        return replace(base, weights=LazyWeights(lambda: base.weights.shapes, read))
+    def read(name: str) -> Weight:
+        return trained[name].detach().cpu() if name in trained and name not in added else base.weights[name]
 
-    return stored_with
-
-
-def _with_adapter(adapted: StoredModel, tensors: Trained) -> Callable[[Trained], StoredModel]:
-    """`tensors` are the adapter's own, by their names in the model."""
-
-    def stored_with(trained: Trained) -> StoredModel:
-        for name, tensor in tensors.items():
-            tensor.detach().copy_(trained[name].detach())
-        return adapted
-
-    return stored_with
+    return replace(base, weights=LazyWeights(lambda: base.weights.shapes, read))
 
 
 def _first_adapter(
@@ -86,14 +79,21 @@ def _first_adapter(
     recipe, corpus, adapter = prepared.recipe, prepared.corpus, prepared.base.adapter
     if adapter is None:
         assert recipe.lora_r is not None and recipe.lora_alpha is not None
-        layers = select_layers(model.linear_names(), recipe.lora_target_modules)
+        layers = layers_to_adapt(prepared.base.config, model.linear_names(), recipe.lora_target_modules)
         adapter = new_adapter(model, layers, recipe.lora_r, recipe.lora_alpha, recipe.seed)
+        adapter = replace(adapter, routers=_new_routers(prepared.base))
     # LoRA alone cannot teach a model to write a token whose rows it never trained.
     unseen = corpus.marker_ids if corpus.new_template else untrained_tokens(tables, corpus.marker_ids)
     if unseen:
         tokens = " ".join(corpus.tokenizer.convert_ids_to_tokens(list(unseen)))
         logger.warning("The base model has not learnt %s, so their rows train with the adapter.", tokens)
     return replace(with_token_rows(adapter, tables, unseen, origins), dropout=recipe.lora_dropout)
+
+
+def _new_routers(base: StoredModel) -> dict[str, Tensor]:
+    """Those of upcycled experts have learnt nothing yet, so they train whole."""
+    names = [name for name in base.weights if name.endswith(ROUTER)] if shares_experts(base.config) else []
+    return {name.removesuffix(".weight"): dense(base.weights[name]) for name in names}
 
 
 @torch.no_grad()

@@ -1,7 +1,6 @@
 """`zenith chat`."""
 
 import sys
-from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
@@ -27,14 +26,13 @@ def command(
 
     settings = settings or ChatSettings()
     if prompt is not None:
-        _stream(Conversation(model, settings).reply(prompt))
+        _answer(Conversation(model, settings), prompt, settings.show_emotion)
     else:
-        _converse(
-            Conversation(model, ChatSettings(**{"temperature": _CONVERSATION_TEMPERATURE} | settings.asked()))
-        )
+        settings = ChatSettings(**{"temperature": _CONVERSATION_TEMPERATURE} | settings.asked())
+        _converse(Conversation(model, settings), settings.show_emotion)
 
 
-def _converse(conversation: "Conversation") -> None:
+def _converse(conversation: "Conversation", show_emotion: bool) -> None:
     interactive = sys.stdin.isatty()
     if interactive:
         with suppress(ImportError):
@@ -46,14 +44,18 @@ def _converse(conversation: "Conversation") -> None:
                 conversation.forget()
             elif message:
                 try:
-                    _stream(conversation.reply(message))
+                    _answer(conversation, message, show_emotion)
                 except KeyboardInterrupt:
                     print()
                 except InputError as error:
                     print(f"error: {error}", file=sys.stderr)
 
 
-def _stream(pieces: Iterable[str]) -> None:
-    for piece in pieces:
+def _answer(conversation: "Conversation", message: str, show_emotion: bool) -> None:
+    if show_emotion:
+        feeling = conversation.feeling(message)
+        level = "not learnt" if feeling.frustration_level is None else f"{feeling.frustration_level:.2f}"
+        print(f"[emotion: {feeling.emotion or 'not learnt'}, frustration_level: {level}]")
+    for piece in conversation.reply(message):
         print(piece, end="", flush=True)
     print()

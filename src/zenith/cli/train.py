@@ -112,6 +112,9 @@ def _figures(summary: Summary) -> Iterator[str]:
         yield f"Held-out loss: {before} before, {after} after (step {summary.result_step})."
     if summary.test_loss is not None:
         yield f"Test loss: {_loss(summary.test_loss)}."
+    for data, scores in (("held-out", summary.eq_held_out), ("test", summary.eq_test)):
+        if scores:
+            yield f"EQ on {data} data: {scores.describe()}."
 
 
 def _speed(summary: Summary) -> Iterator[str]:

@@ -52,8 +52,14 @@ class ChatFormat:
         return Conversation(messages, fitted.tools) if changes else chat, changes
 
     def turns(self, chat: Conversation) -> Iterator[tuple[str, str]]:
-        """For each reply to be trained: the text since the last one, and the reply with its end marker."""
+        """For each reply to be trained: the text since the last one, and the reply with its end marker.
+
+        A chat without a reply gives the prompt that would ask for one, and nothing after it.
+        """
         entries = [self._tools.entry(message) for message in chat.messages]
+        if not chat.has_reply:
+            yield self._template.prompt(entries, chat.tools), ""
+            return
         previous = None
         for at, message in enumerate(chat.messages):
             if message.role != "assistant" or not message.trained:

@@ -24,8 +24,12 @@ class Message:
 
 @dataclass(slots=True)
 class Conversation:
-    messages: list[Message]  # ends with a reply
+    messages: list[Message]  # ends with a reply, unless it is there only for its labels
     tools: list[dict[str, Any]] | None = None  # in OpenAI's layout
+
+    @property
+    def has_reply(self) -> bool:
+        return self.messages[-1].role == "assistant"
 
     def text_of(self, *roles: str) -> str:
         parts: list[str] = []

@@ -11,10 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from zenith.corpus.drafts import Draft, content_key
+from zenith.corpus.labels import Labels
 from zenith.corpus.reading.documents import Passage
 from zenith.corpus.samples import ENTRY, NO_KEY, Samples
 from zenith.corpus.tally import Tally
 from zenith.corpus.vocabulary import Continuation, Vocabulary
+from zenith.spec.sample import NO_EMOTION, emotion_key
 
 _BATCH_CHARACTERS = 2**19
 _BATCHES_AHEAD = 2  # the tokenizer's threads work on these while Python drafts the next
@@ -26,10 +28,13 @@ Pieces = list[list[int]]
 class Encoder:
     """Makes the samples of one pass. Its parts number their tokens and examples on from each other."""
 
-    def __init__(self, vocabulary: Vocabulary, max_seq_length: int, tally: Tally) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, max_seq_length: int, tally: Tally, eod_mask_loss: bool = False
+    ) -> None:
         self._vocabulary = vocabulary
         self._limit = max_seq_length
         self._tally = tally
+        self._eod_mask_loss = eod_mask_loss
         layout = vocabulary.chat_format.layout if vocabulary.chat_format else None
         self._first = Continuation(vocabulary, "")
         self._mid_text = Continuation(vocabulary, "a")
@@ -103,10 +108,11 @@ class Encoder:
                 pieces = self._cut(pieces, draft.is_clipped)
                 length, tail = sum(map(len, pieces)), []
             else:
-                tail = self._tail[: self._limit - length]
+                tail = self._tail[: self._limit - length] if pieces[1] else []
             targets, length = sum(map(len, pieces[1::2])), length + len(tail)
             key, number = content_key(draft.pieces[: len(pieces)]), self._example_count
-            entries.append((self._token_count, length, targets, targets, key, number, number))
+            labels = self._counted(draft.example.labels)
+            entries.append((self._token_count, length, targets, targets, key, number, number, *labels))
             kept += [*pieces, tail, []]
             self._token_count += length
             self._example_count += 1
@@ -116,6 +122,11 @@ class Encoder:
         is_target = np.repeat(np.arange(len(kept)) % 2 == 1, lengths)
         index = np.array(entries, ENTRY)
         return Samples(np.where(is_target, ids, ~ids), index, index["key"].copy())
+
+    def _counted(self, labels: Labels) -> tuple[int, float]:
+        if labels.emotion:
+            self._tally.emotions.add(labels.emotion)
+        return emotion_key(labels.emotion) if labels.emotion else NO_EMOTION, labels.frustration
 
     def _cut(self, pieces: Pieces, is_clipped: bool) -> Pieces:
         ends = np.cumsum([len(piece) for piece in pieces])[1::2]
@@ -151,12 +162,16 @@ class Encoder:
         distinct = 1 + np.count_nonzero(np.diff(np.sort(windows, axis=1), axis=1), axis=1)
         index = np.zeros(count, ENTRY)
         index["start"] = self._token_count + length * np.arange(count)
-        index["length"], index["targets"] = length, length - 1
+        is_target = np.ones(windows.shape, bool)
+        if self._eod_mask_loss:
+            is_target[:, 1:] = windows[:, :-1] != self._vocabulary.document_end
+        index["length"], index["targets"] = length, is_target[:, 1:].sum(1)
+        index["emotion"], index["frustration"] = NO_EMOTION, np.nan
         index["difficulty"] = length - 1 + distinct / (length + 1)
         index["key"] = [int.from_bytes(hashlib.sha256(window.tobytes()).digest()[:8]) for window in windows]
         index["first_example"], index["last_example"] = owners[:, 0], owners[:, -1]
         self._token_count += windows.size
-        return Samples(windows.ravel(), index, np.array(keys, np.uint64))
+        return Samples(np.where(is_target, windows, ~windows).ravel(), index, np.array(keys, np.uint64))
 
 
 def _batches(drafts: Iterable[Draft]) -> Iterator[list[Draft]]:

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 from zenith.corpus.conversation import Conversation
+from zenith.corpus.labels import Labels, read_labels
 from zenith.corpus.messages import KNOWN_ROLES, SPEAKER_KEYS, as_text, is_message
 from zenith.corpus.reading.documents import Passage, split_passages
 from zenith.corpus.reading.files import Hints, Source
@@ -32,6 +33,7 @@ from zenith.spec.data_settings import DataSettings
 from zenith.spec.errors import InputError
 
 _SURVEYED_ROWS = 200
+_NO_LABELS = Labels()
 _ORDER_COLUMNS = ("turn", "turn_id", "turn_index", "sequence", "timestamp", "created_at", "sent_at", "time")
 
 
@@ -41,21 +43,29 @@ class Example:
     row: Row
     content: Conversation | Passage | BadRow
     starts_row: bool = True  # a row may give several examples
+    labels: Labels = _NO_LABELS
 
 
 class ExampleReader:
     """Reads one source. Making one looks at the first rows, and refuses a file that has no usable shape."""
 
-    def __init__(self, source: Source, settings: DataSettings, position: int = 0) -> None:
+    def __init__(
+        self, source: Source, settings: DataSettings, position: int = 0, labelled: bool = False
+    ) -> None:
+        """`labelled` asks for the EQ adapter's labels."""
         self.source = source
         self._position = position
-        self._asked = Fields(
-            settings.prompt_field, settings.response_field, settings.text_field, settings.conversation_field
+        columns = (
+            settings.prompt_field,
+            settings.response_field,
+            settings.text_field,
+            settings.conversation_field,
         )
+        self._asked = Fields(*columns, labelled)
         self._roles = KNOWN_ROLES | dict(pair.split("=") for pair in settings.role_map)
         self._system = settings.system_prompt or ""
         self._recognise = lru_cache(maxsize=1024)(self._shape_or_fault)
-        named = [name for name in vars(self._asked).values() if name]
+        named = [name for name in columns if name]
         words = {plain_name(name) for name in named if not name.isdecimal()}
         header = HeaderHints(KNOWN_NAMES | words, optional=bool(named) and not words)
         self._hints = Hints(header, self._is_record, wants_columns=bool(named))
@@ -64,6 +74,10 @@ class ExampleReader:
     @property
     def has_chats(self) -> bool:
         return not isinstance(self.shape, Text | None)
+
+    @property
+    def wants_labels(self) -> bool:
+        return self._asked.labelled
 
     @property
     def description(self) -> str:
@@ -77,12 +91,14 @@ class ExampleReader:
             if isinstance(row.value, Passage):
                 yield Example(self._position, row, row.value, row.value.opens)
                 continue
+            labels = _NO_LABELS
             try:
-                contents = self._read(row.value)
+                labels = _labels(row.value) if self._asked.labelled else labels
+                contents = self._read(row.value, bool(labels))
             except BadRow as fault:
                 contents = [fault]
             for number, content in enumerate(contents):
-                yield Example(self._position, row, content, starts_row=number == 0)
+                yield Example(self._position, row, content, starts_row=number == 0, labels=labels)
 
     def _survey(self) -> Shape | None:
         rows = list(islice(self.source.rows(self._hints), _SURVEYED_ROWS))
@@ -114,11 +130,13 @@ class ExampleReader:
             return not (isinstance(entries, list) and entries) or is_message(entries[0])
         return isinstance(shape, PreferenceData) or not isinstance(shape, UnknownShape)
 
-    def _read(self, value: Any) -> list[Conversation | Passage | BadRow]:
+    def _read(self, value: Any, labelled: bool = False) -> list[Conversation | Passage | BadRow]:
         if isinstance(value, BadRow):
             raise value
         if isinstance(value, _Thread):
-            return [Chat("messages", None, None).read({"messages": value}, self._roles, self._system)]
+            return [
+                Chat("messages", None, None).read({"messages": value}, self._roles, self._system, labelled)
+            ]
         if (fields := _fields(value)) is None:
             raise _not_a_record()
         shape = self._recognise(tuple(fields))
@@ -133,7 +151,7 @@ class ExampleReader:
             return self._instances(fields[shape.instruction], fields[shape.instances])
         if isinstance(shape, Exchange) and fields.get("label") is False and "completion" in fields:
             raise PreferenceData("a completion labelled false")
-        return [shape.read(fields, self._roles, self._system)]
+        return [shape.read(fields, self._roles, self._system, labelled)]
 
     def _instances(self, instruction: Any, instances: Any) -> list[Conversation | Passage | BadRow]:
         if not (isinstance(instances, list) and instances and all(isinstance(i, dict) for i in instances)):
@@ -162,6 +180,14 @@ class ExampleReader:
 class _Thread(list[dict[str, Any]]):
     """The rows of one conversation, as its messages."""
 
+    rows: list[dict[str, Any]]
+
+
+def _labels(value: Any) -> Labels:
+    """Where a row is a message, those of the conversation's first that has any."""
+    rows = value.rows if isinstance(value, _Thread) else [value] if isinstance(value, dict) else []
+    return next(filter(None, map(read_labels, rows)), _NO_LABELS)
+
 
 def _fields(value: Any) -> dict[str, Any] | None:
     if isinstance(value, dict):
@@ -187,11 +213,13 @@ def _grouped(rows: Iterable[Row], shape: MessageRow) -> Iterator[Row]:
         else:
             yield Row(row.place, BadRow(f'"{shape.conversation}" is empty', "Fill it in"))
     for name, thread in threads.items():
+        ordered = _in_order([row.value for row in thread])
         messages = _Thread(
             {key: cell for key, cell in fields.items() if plain_name(key) in SPEAKER_KEYS}
             | {"content": fields.get(shape.content)}
-            for fields in _in_order([row.value for row in thread])
+            for fields in ordered
         )
+        messages.rows = ordered
         yield Row(f"{thread[0].place} (conversation {name})", messages)
 
 

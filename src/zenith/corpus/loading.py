@@ -4,7 +4,7 @@ import io
 import json
 import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -49,6 +49,17 @@ class Corpus:
     curriculum: bool
     pipelines: Mapping[str, Pipeline]  # by setting
     prepared: Mapping[str, Prepared]  # by setting, before any split; without train_data when it streams
+    # For the EQ adapter. `held_out` and `test` leave out the samples that have labels and no targets.
+    labelled_held_out: Samples = field(default=_NONE, kw_only=True)
+    labelled_test: Samples = field(default=_NONE, kw_only=True)
+
+    @property
+    def emotions(self) -> tuple[str, ...]:
+        return tuple(sorted(self.prepared["train_data"].tally.emotions))
+
+    @property
+    def has_frustration(self) -> bool:
+        return not np.isnan(self.prepared["train_data"].samples.entries["frustration"]).all()
 
     @property
     def size(self) -> int | None:
@@ -112,10 +123,22 @@ class Corpus:
 
 
 def load_corpus(
-    settings: DataSettings, tokenizer: "PreTrainedTokenizerBase", *, seed: int, context_length: int | None
+    settings: DataSettings,
+    tokenizer: "PreTrainedTokenizerBase",
+    *,
+    seed: int,
+    context_length: int | None,
+    labelled: bool = False,
 ) -> Corpus:
-    """Reads, checks and tokenises the data, or finds that done in the cache, and splits it."""
-    readers = _open_readers(settings)
+    """Reads, checks and tokenises the data, or finds that done in the cache, and splits it.
+
+    `labelled` asks for the EQ adapter's labels.
+    """
+    if labelled and settings.streaming:
+        raise InputError(
+            "use_eq_adapter must know all emotions before the first step. Leave --streaming out."
+        )
+    readers = _open_readers(settings, labelled)
     has_chats = any(reader.has_chats for group in readers.values() for reader in group)
     _notice_idle_settings(settings, readers, has_chats)
     vocabulary = Vocabulary.prepare(tokenizer, settings.chat_template, has_chats)
@@ -136,6 +159,10 @@ def load_corpus(
         marker_ids = prepared["train_data"].tally.marker_ids
     if settings.eval_data:
         held_out = prepared["eval_data"].samples
+    held_out = held_out.take(shuffled(len(held_out), seed))
+    test = prepared["test_data"].samples if settings.test_data else _NONE
+    if labelled:
+        _check_labels(prepared["train_data"].samples, pipelines["train_data"].names)
 
     corpus = Corpus(
         tokenizer=vocabulary.tokenizer,
@@ -145,13 +172,15 @@ def load_corpus(
         has_chats=has_chats,
         max_seq_length=length,
         train=train,
-        held_out=held_out.take(shuffled(len(held_out), seed)),
-        test=prepared["test_data"].samples if settings.test_data else _NONE,
+        held_out=held_out.with_targets(),
+        test=test.with_targets(),
         fingerprints=fingerprints,
         seed=seed,
         curriculum=settings.use_curriculum,
         pipelines=pipelines,
         prepared=prepared,
+        labelled_held_out=held_out.with_labels(),
+        labelled_test=test.with_labels(),
     )
     if isinstance(train, Samples) and (leaked := corpus.leaked(train)):
         log.warning(
@@ -161,7 +190,20 @@ def load_corpus(
     return corpus
 
 
-def _open_readers(settings: DataSettings) -> dict[str, list[ExampleReader]]:
+def _check_labels(samples: Samples, names: list[str]) -> None:
+    if not samples.with_labels():
+        raise InputError(
+            f"use_eq_adapter has nothing to learn from: no chat in {', '.join(names[:3])} has an "
+            '"emotion" or a "frustration_level". Add those columns, or leave the setting out.'
+        )
+    if not samples.with_targets():
+        log.warning(
+            "No row has a reply, so only the EQ loss trains the model, and nothing holds its replies as they "
+            "were. Add rows with replies if it is also to chat."
+        )
+
+
+def _open_readers(settings: DataSettings, labelled: bool) -> dict[str, list[ExampleReader]]:
     if not settings.train_data:
         raise InputError(
             "There is nothing to train on. Pass --train_data with a file, a folder or a data set."
@@ -177,7 +219,9 @@ def _open_readers(settings: DataSettings) -> dict[str, list[ExampleReader]]:
     for setting in ("train_data", "eval_data", "test_data"):
         streaming = settings.streaming and setting == "train_data"
         if sources := find_sources(getattr(settings, setting), setting, streaming=streaming):
-            readers[setting] = [ExampleReader(source, settings, at) for at, source in enumerate(sources)]
+            readers[setting] = [
+                ExampleReader(source, settings, at, labelled) for at, source in enumerate(sources)
+            ]
             readings = dict.fromkeys(reader.description for reader in readers[setting])
             log.info(f"Reading {setting} as {'; and as '.join(readings)}.")
     return readers
@@ -187,8 +231,10 @@ def _notice_idle_settings(
     settings: DataSettings, readers: Mapping[str, list[ExampleReader]], has_chats: bool
 ) -> None:
     has_columns = any(reader.shape for group in readers.values() for reader in group)
+    has_text = not all(reader.has_chats for group in readers.values() for reader in group)
     idle = {
         "eval_fraction": settings.eval_data and "eval_data is the held-out data",
+        "eod_mask_loss": settings.eod_mask_loss and not has_text and "the data has no plain text",
         "min_quality_score": not settings.use_quality_filter and "use_quality_filter is off",
         **dict.fromkeys(("system_prompt", "role_map"), not has_chats and "the data has no chats"),
         **dict.fromkeys(

@@ -110,9 +110,15 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
 
 
 def converse(
-    messages: Sequence[Message], system: str, tools: list[dict[str, Any]] | None = None
+    messages: Sequence[Message],
+    system: str,
+    tools: list[dict[str, Any]] | None = None,
+    labelled: bool = False,
 ) -> Conversation:
-    """Joins each speaker's run of messages into a turn, and ends at the last reply to be trained."""
+    """Joins each speaker's run of messages into a turn, and ends at the last reply to be trained.
+
+    A `labelled` chat without one ends at its last prompt.
+    """
     turns: list[Message] = []
     for message in messages:
         if message.role == "system" and not message.content.strip():
@@ -123,7 +129,8 @@ def converse(
             turns.append(message)
     if turns and turns[0].role == "assistant":
         turns[0] = replace(turns[0], trained=False)  # a greeting: nothing prompts it
-    while turns and not (turns[-1].role == "assistant" and turns[-1].trained):
+    has_reply = any(_is_trained(turn) and (turn.calls or turn.content.strip()) for turn in turns)
+    while turns and not (turns[-1].role == "user" if labelled and not has_reply else _is_trained(turns[-1])):
         turns.pop()
     if not turns:
         raise EmptyRow("it has no reply to a prompt", "Add one")
@@ -133,6 +140,10 @@ def converse(
     if system.strip() and turns[0].role != "system":
         turns.insert(0, Message("system", system))
     return Conversation(turns, tools)
+
+
+def _is_trained(turn: Message) -> bool:
+    return turn.role == "assistant" and turn.trained
 
 
 class _CallLedger:

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 _PROGRESS_EVERY = 10  # seconds
 _READING_SETTINGS = {
     *("system_prompt", "prompt_field", "response_field", "text_field", "conversation_field"),
-    *("role_map", "skip_bad_rows"),
+    *("role_map", "skip_bad_rows", "eod_mask_loss"),
 }
 
 
@@ -61,7 +61,8 @@ class Pipeline:
     def encode(self, examples: Iterable[Example], tally: Tally) -> Iterator[Samples]:
         chat_format, skip = self.vocabulary.chat_format, self.settings.skip_bad_rows
         drafter = Drafter(self.names, chat_format, self.max_seq_length, skip, self.min_quality_score)
-        return Encoder(self.vocabulary, self.max_seq_length, tally).encode(drafter.drafts(examples, tally))
+        encoder = Encoder(self.vocabulary, self.max_seq_length, tally, self.settings.eod_mask_loss)
+        return encoder.encode(drafter.drafts(examples, tally))
 
     def prepare(self, fingerprints: dict[str, str]) -> Prepared:
         """All of the samples, from the cache if they are there."""
@@ -78,7 +79,7 @@ class Pipeline:
 
         identity = [
             [fingerprints[part] for part in (self.setting, "tokenizer", "chat_template")],
-            [reader.description for reader in self.readers],
+            [(reader.description, reader.wants_labels) for reader in self.readers],
             self.settings.model_dump(mode="json", include=_READING_SETTINGS),
             [self.max_seq_length, self.min_quality_score],
         ]

@@ -34,7 +34,7 @@ class QualityFilter:
 
     def _breaks_habit(self, chat: Conversation) -> bool:
         """A reply that just ends is cut off if four in five of the replies before it are finished."""
-        reply = chat.messages[-1].content
+        reply = chat.messages[-1].content if chat.has_reply else ""
         is_unfinished = signals.lacks_full_stop(reply)
         recent = self._unfinished
         is_habit = len(recent) >= _HABIT_SPAN / 2 and sum(recent) < len(recent) / 5

@@ -7,7 +7,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from zenith.spec.sample import NO_TARGET, Sample
+from zenith.spec.sample import NO_EMOTION, NO_TARGET, Sample
 
 ENTRY = np.dtype(
     [
@@ -18,6 +18,8 @@ ENTRY = np.dtype(
         ("key", "<u8"),  # equal for duplicates
         ("first_example", "<i8"),  # a chat is one example; a window of text spans passages
         ("last_example", "<i8"),
+        ("emotion", "<i8"),  # these two as `Sample` has them
+        ("frustration", "<f4"),
     ]
 )
 NO_KEY = 0  # of a passage too short to count as anyone's duplicate
@@ -48,13 +50,21 @@ class Samples(Sequence[Sample]):
     def __getitem__(self, at: int | slice) -> "Sample | Samples":
         if isinstance(at, slice):
             return self.take(at)
-        start, length = int(self.entries["start"][at]), int(self.entries["length"][at])
+        entry = self.entries[at]
+        start, length = int(entry["start"]), int(entry["length"])
         stored = np.asarray(self.tokens[start : start + length])
         is_target = stored >= 0
-        return Sample(np.where(is_target, stored, ~stored), np.where(is_target, stored, np.int32(NO_TARGET)))
+        ids, labels = np.where(is_target, stored, ~stored), np.where(is_target, stored, np.int32(NO_TARGET))
+        return Sample(ids, labels, int(entry["emotion"]), float(entry["frustration"]))
 
     def take(self, which: NDArray[Any] | slice) -> "Samples":
         return replace(self, entries=self.entries[which])
+
+    def with_targets(self) -> "Samples":
+        return self.take(self.entries["targets"] > 0)
+
+    def with_labels(self) -> "Samples":
+        return self.take((self.entries["emotion"] != NO_EMOTION) | ~np.isnan(self.entries["frustration"]))
 
     def spanning(self, examples: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Which samples hold part of an example that the mask marks."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from zenith.corpus.conversation import Conversation, Message
+from zenith.corpus.labels import has_label_column
 from zenith.corpus.messages import (
     CONTENT_KEYS,
     REASONING_KEYS,
@@ -68,6 +69,7 @@ class Fields:
     response: str | None = None
     text: str | None = None
     conversation: str | None = None
+    labelled: bool = False  # labels are wanted, so a row with one needs no reply
 
 
 @dataclass(frozen=True)
@@ -90,24 +92,28 @@ class Chat:
     system: str | None
     tools: str | None
 
-    def read(self, row: Mapping[str, Any], roles: Mapping[str, str], system: str) -> Conversation:
+    def read(
+        self, row: Mapping[str, Any], roles: Mapping[str, str], system: str, labelled: bool
+    ) -> Conversation:
         messages = read_messages(row[self.messages], roles, self.messages)
         tools = read_tools(row[self.tools]) if self.tools else None
-        return converse(messages, _cell(row, self.system) or system, tools)
+        return converse(messages, _cell(row, self.system) or system, tools, labelled)
 
 
 @dataclass(frozen=True)
 class Exchange:
     prompt: str
-    response: str
+    response: str | None  # None where labels stand in its place
     context: str | None
     reasoning: str | None
     history: str | None
     system: str | None
     tools: str | None
 
-    def read(self, row: Mapping[str, Any], roles: Mapping[str, str], system: str) -> Conversation:
-        prompt, response = row[self.prompt], row[self.response]
+    def read(
+        self, row: Mapping[str, Any], roles: Mapping[str, str], system: str, labelled: bool
+    ) -> Conversation:
+        prompt = row[self.prompt]
         messages = _history(row[self.history], roles) if self.history else []
         if _is_message_list(prompt):
             messages += read_messages(prompt, roles, self.prompt)
@@ -116,12 +122,12 @@ class Exchange:
         else:
             text, context = as_text(prompt, self.prompt), _cell(row, self.context)
             messages.append(Message("user", f"{text}\n\n{context}" if text and context else text or context))
-        if _is_message_list(response):
-            messages += read_messages(response, roles, self.response)
-        else:
-            messages.append(reply(as_text(response, self.response), _cell(row, self.reasoning)))
+        if self.response and _is_message_list(row[self.response]):
+            messages += read_messages(row[self.response], roles, self.response)
+        elif self.response:
+            messages.append(reply(as_text(row[self.response], self.response), _cell(row, self.reasoning)))
         tools = read_tools(row[self.tools]) if self.tools else None
-        return converse(messages, _cell(row, self.system) or system, tools)
+        return converse(messages, _cell(row, self.system) or system, tools, labelled)
 
 
 @dataclass(frozen=True)
@@ -139,7 +145,7 @@ def recognise(names: Sequence[str], asked: Fields) -> Shape:
     columns = _Columns(names)
     if asked.text:
         if not asked.conversation:
-            return Text(columns.named(asked.text, "text_field"))
+            return _text(columns, columns.named(asked.text, "text_field"), asked)
     elif asked.prompt or asked.response:
         return _exchange(columns, asked)
     if columns.among("chosen") and columns.among("rejected"):
@@ -165,7 +171,7 @@ def recognise(names: Sequence[str], asked: Fields) -> Shape:
     if columns.among("text") and columns.among("code") and not columns.among(*_PROMPTS):
         return _exchange(columns, Fields(prompt="text", response="code"))
     if (text := columns.one("text")) and not columns.among(*_RESPONSES, *_PROMPTS, "summary", "target"):
-        return Text(text)
+        return _text(columns, text, asked)
     if columns.among("instances") and (instruction := columns.one("instruction")):
         return Instances(instruction, str(columns.one("instances")))
     return _exchange(columns, asked)
@@ -182,6 +188,8 @@ def describe(shape: Shape) -> str:
         case Instances():
             return f"prompts from {shape.instruction}, replies from {shape.instances}"
     prompt = " and ".join(filter(None, [shape.prompt, shape.context]))
+    if shape.response is None:
+        return f"prompts from {prompt}, with labels and no replies"
     reasoning = f", reasoning from {shape.reasoning}" if shape.reasoning else ""
     return f"prompts from {prompt}{reasoning}, replies from {shape.response}"
 
@@ -218,6 +226,13 @@ class _Columns:
         )
 
 
+def _text(columns: _Columns, name: str, asked: Fields) -> Text | Exchange:
+    """A text that has labels is a prompt."""
+    if not (asked.labelled and has_label_column(columns.names)):
+        return Text(name)
+    return Exchange(name, None, context=None, reasoning=None, history=None, system=None, tools=None)
+
+
 def _exchange(columns: _Columns, asked: Fields) -> Exchange:
     prompts = columns.among(*_PROMPTS) or columns.among("input")
     responses = columns.among(*_RESPONSES)
@@ -228,10 +243,15 @@ def _exchange(columns: _Columns, asked: Fields) -> Exchange:
     if [plain_name(name) for name in responses] == ["answer", "solution"]:
         responses = responses[1:]  # the worked solution ends in the answer
     if asked.response:
-        responses = [columns.named(asked.response, "response_field")]
+        is_optional = asked.labelled and has_label_column(columns.names) and not asked.response.isdecimal()
+        is_absent = is_optional and not columns.among(plain_name(asked.response))
+        responses = [] if is_absent else [columns.named(asked.response, "response_field")]
     if asked.prompt:
         prompts = [columns.named(asked.prompt, "prompt_field")]
-    if len(prompts) != 1 or len(responses) != 1 or (columns.among(*_CHOICES) and not asked.prompt):
+    has_one_reading = len(responses) == 1 or (
+        asked.labelled and not responses and has_label_column(columns.names)
+    )
+    if len(prompts) != 1 or not has_one_reading or (columns.among(*_CHOICES) and not asked.prompt):
         raise _ambiguity(columns, prompts, responses)
     if prompts == responses:
         raise UnknownShape(f'"{prompts[0]}" would be both prompt and reply', "Name two different columns")
@@ -239,7 +259,7 @@ def _exchange(columns: _Columns, asked: Fields) -> Exchange:
     takes_context = not asked.prompt or plain_name(prompts[0]) == "instruction"
     return Exchange(
         prompts[0],
-        responses[0],
+        responses[0] if responses else None,
         context=others.one(*_CONTEXTS) if takes_context else None,
         reasoning=others.one(*REASONING_KEYS),
         history=others.one("history"),

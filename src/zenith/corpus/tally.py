@@ -34,6 +34,7 @@ class Tally:
     changed: Counter[str] = field(default_factory=Counter)
     first_drop: dict[str, Any] | None = None
     marker_ids: set[int] = field(default_factory=set)  # the added tokens that stand in chats
+    emotions: set[str] = field(default_factory=set)
     record: Callable[[dict[str, Any]], object] = lambda entry: None  # is given each dropped row
 
     def drop(self, example: Example, reason: str, detail: str) -> None:
@@ -48,6 +49,7 @@ class Tally:
         self.changed += other.changed
         self.first_drop = self.first_drop or other.first_drop
         self.marker_ids |= other.marker_ids
+        self.emotions |= other.emotions
 
     @property
     def cuts(self) -> dict[str, int]:
@@ -55,12 +57,14 @@ class Tally:
 
     def as_json(self) -> dict[str, Any]:
         counts = {"rows": self.rows, "dropped": self.dropped, "changed": self.changed}
-        return counts | {"first_drop": self.first_drop, "marker_ids": sorted(self.marker_ids)}
+        seen = {"marker_ids": sorted(self.marker_ids), "emotions": sorted(self.emotions)}
+        return counts | {"first_drop": self.first_drop} | seen
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Tally":
         dropped, changed = Counter(stored["dropped"]), Counter(stored["changed"])
-        return cls(stored["rows"], dropped, changed, stored["first_drop"], set(stored["marker_ids"]))
+        markers, emotions = set(stored["marker_ids"]), set(stored["emotions"])
+        return cls(stored["rows"], dropped, changed, stored["first_drop"], markers, emotions)
 
     def drop_summary(self, names: Sequence[str]) -> str:
         if not (first := self.first_drop):

@@ -19,14 +19,14 @@ from zenith.kernels.plain import Kernels
 from zenith.model.decoder import Decoder
 from zenith.spec.errors import InputError, did_you_mean, first_line
 from zenith.spec.presets import PRESETS
-from zenith.spec.shape import ModelShape, shape_of
+from zenith.spec.shape import ModelShape, shape_of, without_expert
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _OLDER_KEYS = ("rope_theta", "rope_scaling", "torch_dtype")  # transformers reads these, and writes others
 _OF_TRAINED_WEIGHTS = ("quantization_config", "auto_map", "transformers_version")
-_INTO_THE_STREAM = ("o_proj.weight", "down_proj.weight")
+_INTO_THE_STREAM = ("o_proj.weight", "mlp.down_proj.weight")
 
 
 def read_architecture(architecture: str) -> dict[str, Any]:
@@ -86,7 +86,13 @@ def completed(keys: Mapping[str, Any]) -> dict[str, Any]:
 def weight_shapes(shape: ModelShape) -> dict[str, tuple[int, ...]]:
     """Of our decoder, which is born on the meta device and so takes no memory."""
     model = Decoder(Kernels(torch.device("cpu"), torch.float32), shape)
-    return {name: tuple(weight.shape) for name, weight in model.named_parameters()}
+    return {name: tuple(weight.shape) for name, weight in model.state_dict().items()}
+
+
+def drawn(name: str, size: tuple[int, ...], deviation: float, seed: int) -> Tensor:
+    """Normal values that follow from the seed and the weight's name alone."""
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+    return torch.empty(size).normal_(0, deviation, generator=generator)
 
 
 def _read_keys(text: str) -> dict[str, Any]:
@@ -98,7 +104,8 @@ def _read_keys(text: str) -> dict[str, Any]:
     except ValueError as error:
         raise InputError(f"architecture is not valid JSON: {error}.") from None
     keys = (read_architecture(str(own.pop("extends"))) if "extends" in own else {}) | own
-    known = [*AutoConfig.for_model(completed(keys)["model_type"]).to_dict(), *_OLDER_KEYS, "head_dim"]
+    usual = AutoConfig.for_model(completed(keys)["model_type"])
+    known = [*usual.to_dict(), *usual.attribute_map, *_OLDER_KEYS, "head_dim"]
     if unknown := next((key for key in own if key not in known), None):
         raise InputError(f"architecture: {unknown} is not a key of its config.{did_you_mean(unknown, known)}")
     return keys
@@ -122,11 +129,12 @@ def _our_weights(shape: ModelShape, deviation: float, seed: int) -> LazyWeights:
     shapes = weight_shapes(shape)
 
     def draw(name: str) -> Tensor:
+        if name.endswith("balancing_biases"):  # no token skips until its experts have had time to learn
+            return torch.tensor([0.0] * (shapes[name][0] - 1) + [-1.0])
         if len(shapes[name]) == 1:
             return torch.full(shapes[name], 0.0 if name.endswith("bias") else 1 - shape.family.norm_offset)
-        narrowing = math.sqrt(2 * len(shape.layers)) if name.endswith(_INTO_THE_STREAM) else 1
-        generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-        return torch.empty(shapes[name]).normal_(0, deviation / narrowing, generator=generator)
+        narrowing = math.sqrt(2 * len(shape.layers)) if without_expert(name).endswith(_INTO_THE_STREAM) else 1
+        return drawn(name, shapes[name], deviation / narrowing, seed)
 
     return LazyWeights(lambda: shapes, draw)
 

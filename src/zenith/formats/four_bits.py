@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as Kind
 from zenith.formats import foreign
 from zenith.formats.stored import LazyWeights, StoredModel
 from zenith.kernels.quantized import QuantizedTensor, Weight, fits, quantize
-from zenith.spec.shape import linear_names, shape_of
+from zenith.spec.shape import linear_names, shape_of, without_expert
 
 # 16 levels that lie closer near zero, and a scale for each 32 weights: 4.5 bits a weight, and any row fits.
 KIND = Kind.IQ4_NL
@@ -26,7 +26,8 @@ def in_four_bits(stored: StoredModel) -> StoredModel:
     def matrices() -> set[str]:
         shape = shape_of(stored.config)
         layers = linear_names(shape) if shape else foreign.linear_names(stored)
-        return {f"{layer}.weight" for layer in layers}
+        names = {f"{layer}.weight" for layer in layers}
+        return names | set(map(without_expert, names))  # the MLP that upcycled experts share
 
     def read(name: str) -> Weight:
         if name not in matrices() or not fits(KIND, stored.weights.shapes[name][-1]):

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from zenith.formats import foreign, hub
+from zenith.formats import eq_files, expert_names, foreign, hub
 from zenith.formats.stored import LazyWeights, StoredModel
 from zenith.formats.tensor_files import checksum, in_shards, read_shapes, read_tensor, write_tensors
-from zenith.kernels.quantized import dense
+from zenith.kernels.quantized import Weight, dense
 from zenith.runs.atomic import whole_folder
 from zenith.spec.errors import InputError, first_line
-from zenith.spec.shape import ModelShape, rope_keys, shape_of
+from zenith.spec.shape import ModelShape, is_of_expert, rope_keys, shape_of, width_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -69,7 +69,8 @@ def read_model(folder: Path, name: str, revision: str | None = None) -> StoredMo
     weights = _our_weights(files, shape) if shape else foreign.read_weights(folder, files)
     generation = folder / "generation_config.json"
     generation_config = read_json(generation) if generation.exists() else {}
-    return StoredModel(name, config, generation_config, tokenizer, weights, fingerprint, revision)
+    eq = eq_files.read_heads(eq_files.inside(folder), width_of(config))
+    return StoredModel(name, config, generation_config, tokenizer, weights, fingerprint, revision, eq=eq)
 
 
 def write_model(stored: StoredModel, folder: Path, dtype: torch.dtype = torch.float32) -> None:
@@ -80,7 +81,7 @@ def write_model(stored: StoredModel, folder: Path, dtype: torch.dtype = torch.fl
     with whole_folder(folder) as scratch:
         if shape := shape_of(config):
             config |= {"architectures": [shape.family.architecture], **rope_keys(shape)}
-            _write_weights(stored.weights, scratch, dtype)
+            _write_weights(_as_in_files(stored.weights, shape), scratch, dtype)
         else:
             foreign.write_weights(stored, scratch, dtype)
         write_json(scratch / CONFIG, config)
@@ -89,6 +90,7 @@ def write_model(stored: StoredModel, folder: Path, dtype: torch.dtype = torch.fl
         }
         write_json(scratch / "generation_config.json", generation)
         write_tokenizer(stored.tokenizer, scratch)
+        eq_files.write_heads(stored.eq, eq_files.inside(scratch))
 
 
 def read_tokenizer(folder: Path) -> "PreTrainedTokenizerBase | None":
@@ -135,13 +137,26 @@ def _our_weights(files: Callable[[], list[Path]], shape: ModelShape) -> LazyWeig
                     homes[name], shapes[name] = file, size
         return shapes
 
-    return LazyWeights(find_shapes, lambda name: read_tensor(homes[name], name))
+    weights = LazyWeights(find_shapes, lambda name: read_tensor(homes[name], name))
+    return expert_names.from_files(weights, shape.family.experts) if shape.family.experts else weights
+
+
+def _as_in_files(weights: LazyWeights, shape: ModelShape) -> LazyWeights:
+    if shape.family.experts is None or shape.experts is None:
+        return weights
+    return expert_names.for_files(weights, shape.family.experts, shape.experts.count)
+
+
+def _written(name: str, weight: Weight, dtype: torch.dtype) -> torch.Tensor:
+    """A balance bias stays f32, as in transformers: its steps are smaller than bf16's rounding."""
+    values = dense(weight, torch.float32 if name.endswith("balancing_biases") else dtype)
+    return values.clone() if is_of_expert(name) else values  # safetensors refuses tensors that share memory
 
 
 def _write_weights(weights: LazyWeights, folder: Path, dtype: torch.dtype) -> None:
     shards: list[list[str]] = []
     size = 0
-    for shard in in_shards((name, dense(weight, dtype)) for name, weight in weights.items()):
+    for shard in in_shards((name, _written(name, weight, dtype)) for name, weight in weights.items()):
         write_tensors(folder / str(len(shards)), shard)
         shards.append(list(shard))
         size += sum(tensor.nbytes for tensor in shard.values())

@@ -11,7 +11,10 @@ from zenith.kernels.plain import Kernels
 from zenith.kernels.quantized import QuantizedTensor, dense
 from zenith.model.adapter import attach
 from zenith.model.decoder import Decoder
+from zenith.model.eq_adapter import EqAdapter
 from zenith.model.language_model import LanguageModel
+from zenith.model.linear import Linear
+from zenith.model.vocabulary import TokenTable
 from zenith.spec.errors import InputError
 from zenith.spec.shape import ModelShape, shape_of
 
@@ -23,6 +26,8 @@ def load_model(stored: StoredModel, kernels: Kernels) -> LanguageModel:
     model = load_base(stored, kernels, trainable=False)
     if stored.adapter is not None:
         attach(model, stored.adapter)
+    if stored.eq is not None:
+        model.eq_adapter = EqAdapter(stored.eq, kernels.device)
     return model.requires_grad_(False)
 
 
@@ -33,6 +38,11 @@ def load_base(
     if shape := shape_of(stored.config):
         return _load_decoder(stored, shape, kernels, trainable, hollow).requires_grad_(trainable)
     kind = stored.config["model_type"]
+    if kernels.fp8:
+        raise InputError(
+            f"mixed_precision is fp8, but this {kind} model runs through transformers' own module, "
+            "which has no FP8 here. Pass --mixed_precision bf16."
+        )
     logger.warning("This %s model runs through transformers' own module, a sample at a time.", kind)
     return (_hollow_foreign if hollow else _load_foreign)(stored, kernels, trainable).requires_grad_(
         trainable
@@ -48,7 +58,7 @@ def _load_decoder(
     stored: StoredModel, shape: ModelShape, kernels: Kernels, trainable: bool, hollow: bool
 ) -> Decoder:
     model = Decoder(kernels, shape)
-    sizes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    sizes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     for name in sorted(sizes.keys() | stored.weights.keys()):
         if sizes.get(name) != (found := stored.weights.shapes.get(name)):
             raise InputError(
@@ -56,19 +66,24 @@ def _load_decoder(
                 f"and should be {sizes.get(name) or 'absent'}."
             )
     for name, size in sizes.items():
-        is_left = hollow and len(size) > 1
-        weight = torch.empty(size, device="meta") if is_left else stored.weights[name]
         owner, _, attribute = name.rpartition(".")
         layer = model.get_submodule(owner)
-        if isinstance(weight, QuantizedTensor) and not trainable:
+        is_multiplied = isinstance(layer, Linear | TokenTable) and len(size) == 2  # the rest works in f32
+        if hollow and is_multiplied:
+            layer.weight = nn.Parameter(torch.empty(size, dtype=_dtype(kernels, trainable), device="meta"))
+            continue
+        weight = stored.weights[name]
+        if isinstance(weight, QuantizedTensor) and is_multiplied and not trainable:
             delattr(layer, attribute)
             setattr(layer, attribute, weight.to(kernels.device))
         else:
-            values = dense(weight, _dtype(kernels, trainable) if len(size) == 2 else torch.float32)
-            setattr(
-                layer, attribute, nn.Parameter(values if is_left else values.to(kernels.device, copy=True))
-            )
+            values = dense(weight, _dtype(kernels, trainable) if is_multiplied else torch.float32)
+            setattr(layer, attribute, _like(getattr(layer, attribute), values.to(kernels.device, copy=True)))
     return model
+
+
+def _like(blank: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    return nn.Parameter(values) if isinstance(blank, nn.Parameter) else values
 
 
 def _load_foreign(stored: StoredModel, kernels: Kernels, trainable: bool) -> LanguageModel:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from zenith.formats.stored import LazyWeights, StoredModel
+from zenith.formats.upcycling import with_separate_experts
 from zenith.kernels.quantized import Weight, dense
 from zenith.model.adapter import Adapter
 from zenith.spec.errors import InputError
@@ -13,7 +14,7 @@ from zenith.spec.errors import InputError
 
 def merged(stored: StoredModel) -> StoredModel:
     """The same model with no adapter. Tensors that the adapter leaves alone stay as they are stored."""
-    adapter = stored.adapter
+    adapter, stored = stored.adapter, with_separate_experts(stored)
     if adapter is None:
         return stored
 
@@ -35,7 +36,7 @@ def merged(stored: StoredModel) -> StoredModel:
         if layer in adapter.token_rows:
             rows = adapter.token_rows[layer].detach().cpu()
             return dense(weight).index_copy(0, torch.tensor(adapter.token_ids), rows)
-        return weight
+        return adapter.routers[layer].detach().cpu() if layer in adapter.routers else weight
 
     return replace(
         stored,
@@ -47,7 +48,8 @@ def merged(stored: StoredModel) -> StoredModel:
 
 def fingerprint_of(adapter: Adapter) -> str:
     digest = hashlib.sha256(repr((adapter.scale, adapter.token_ids)).encode())
-    tensors = {**adapter.factors, **{name: (rows,) for name, rows in adapter.token_rows.items()}}
+    whole = {**adapter.token_rows, **adapter.routers}
+    tensors = {**adapter.factors, **{name: (tensor,) for name, tensor in whole.items()}}
     for name in sorted(tensors):
         digest.update(name.encode())
         for tensor in tensors[name]:

@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from zenith.formats import hub, huggingface, peft
+from zenith.formats import eq_files, hub, huggingface, peft
 from zenith.formats.gguf.container import is_gguf
 from zenith.formats.gguf.hub import HUB_NAME, read_from_hub
 from zenith.formats.gguf.reader import read_gguf
@@ -13,6 +13,7 @@ from zenith.formats.ollama.store import SCHEME, read_ollama
 from zenith.formats.stored import StoredModel
 from zenith.runs.folder import RunFolder
 from zenith.spec.errors import InputError
+from zenith.spec.shape import width_of
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +65,10 @@ def _open_gguf(name: str, revision: str | None) -> StoredModel | None:
         return None
     if revision is not None:
         logger.warning("revision has no effect, since %s is on this machine.", name)
-    return read_ollama(name) if name.startswith(SCHEME) else read_gguf(path)
+    if name.startswith(SCHEME):
+        return read_ollama(name)
+    stored = read_gguf(path)
+    return replace(stored, eq=eq_files.read_heads(eq_files.beside(path), width_of(stored.config)))
 
 
 def _base_of(adapter_folder: Path, depth: int) -> StoredModel:

@@ -8,6 +8,7 @@ from gguf import GGUFValue
 
 from zenith.kernels.quantized import Weight
 from zenith.model.adapter import Adapter
+from zenith.model.eq_adapter import EqHeads
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -56,6 +57,7 @@ class StoredModel:
     adapter: Adapter | None = None
     gguf_metadata: Mapping[str, GGUFValue] = field(default_factory=dict)  # where the base is a GGUF
     quantized: Literal["in_file", "on_load"] | None = None  # whether, and where, the base became blocks
+    eq: EqHeads | None = None
 
 
 def stop_ids(stored: StoredModel) -> list[int]:

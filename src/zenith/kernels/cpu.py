@@ -22,6 +22,10 @@ _FEW_TOKENS = 8  # as in generation, where writing a matrix out costs more than 
 class CpuKernels(Kernels):
     """What needs no compiler."""
 
+    @property
+    def has_grouped_matmul(self) -> bool:
+        return False  # on a CPU it takes turns too, with a slower matmul than ours
+
     def matmul(self, left: Tensor, right: Tensor, onto: Tensor | None = None, plus: Factors = None) -> Tensor:
         # PyTorch gives bf16 to oneDNN but f32 to MKL, which runs at under half speed on AMD's processors.
         large = left.numel() * right.shape[1] >= _ONEDNN_FROM and min(*left.shape, right.shape[1]) > 8

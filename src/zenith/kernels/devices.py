@@ -23,22 +23,24 @@ logger = logging.getLogger(__name__)
 def choose_kernels(settings: MachineSettings) -> Kernels:
     device = _choose_device(settings.device)
     dtype = _choose_dtype(device, settings.mixed_precision)
+    if fp8 := settings.mixed_precision == "fp8":
+        _check_fp8(device)
     if device.type != "cpu":
         if settings.compile != "on":
-            return Kernels(device, dtype)
+            return Kernels(device, dtype, fp8=fp8)
         from zenith.kernels.compiled import CompiledKernels  # importing the compiler takes a second
 
-        return CompiledKernels(device, dtype)
+        return CompiledKernels(device, dtype, fp8=fp8)
     if settings.compile == "off":
-        return CpuKernels(device, dtype)
+        return CpuKernels(device, dtype, fp8=fp8)
     try:
-        return NativeKernels(device, dtype, load_library())
+        return NativeKernels(device, dtype, load_library(), fp8=fp8)
     except BuildError as error:
         remedy = "Install a C++ compiler with OpenMP, such as g++, or name one in CXX."
         if settings.compile == "on":
             raise InputError(f"compile is on, but {error}. {remedy}") from error
         logger.warning("Using PyTorch's slower CPU kernels, since %s. %s", error, remedy)
-        return CpuKernels(device, dtype)
+        return CpuKernels(device, dtype, fp8=fp8)
 
 
 def take_place(device: torch.device, place: Place) -> None:
@@ -105,8 +107,24 @@ def _choose_dtype(device: torch.device, precision: Precision) -> torch.dtype:
             "This %s has no bf16 instructions: --mixed_precision f32 would be faster.", device.type
         )
         return torch.bfloat16
-    logger.warning("This %s has no bf16 instructions, so matmuls are in f32.", device.type)
+    matmuls = "the other matmuls" if precision == "fp8" else "matmuls"
+    logger.warning("This %s has no bf16 instructions, so %s are in f32.", device.type, matmuls)
     return torch.float32
+
+
+def _check_fp8(device: torch.device) -> None:
+    if device.type == "cpu":
+        logger.warning("On a CPU, FP8 is slower than bf16 or f32. It serves to see what FP8 does to a model.")
+    elif not _has_fp8(device):
+        raise InputError(
+            f"mixed_precision is fp8, but this {device.type} device has no FP8 matmul: that takes NVIDIA's "
+            "Ada or AMD's MI300, or later. Pass --mixed_precision bf16."
+        )
+
+
+def _has_fp8(device: torch.device) -> bool:
+    first = (9, 4) if torch.version.hip else (8, 9)
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= first
 
 
 def _has_bf16(device: torch.device) -> bool:

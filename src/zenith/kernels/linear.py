@@ -5,8 +5,10 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from zenith.kernels.matrix import Matrix, project, project_back
+from zenith.kernels.groups import Groups
+from zenith.kernels.matrix import Matrix
 from zenith.kernels.plain import Kernels
+from zenith.kernels.products import Matrices, Products, layer_products
 
 
 class LowRank(NamedTuple):
@@ -18,8 +20,20 @@ class LowRank(NamedTuple):
 def linear(
     kernels: Kernels, x: Tensor, weight: Matrix, bias: Tensor | None, update: LowRank | None
 ) -> Tensor:
-    trained = [] if isinstance(weight, Tensor) else [x for x in weight if getattr(x, "requires_grad", False)]
+    trained = _trained_parts(weight)
     return cast(Tensor, _Linear.apply(kernels, x, weight, bias, *(update or (None, None, None)), *trained))
+
+
+def grouped_linear(products: Products, x: Tensor, weights: Matrices, groups: Groups) -> Tensor:
+    """Each group's rows of `x` times the transpose of its own matrix."""
+    trained = [] if isinstance(weights, Tensor) else [x for each in weights for x in _trained_parts(each)]
+    return cast(Tensor, _GroupedLinear.apply(products, x, weights, groups, *trained))
+
+
+def _trained_parts(weight: Matrix) -> list[Tensor]:
+    """Autograd does not look inside a list, so these go to it one by one as well. All train, or none."""
+    parts = () if isinstance(weight, Tensor) else weight
+    return [part for part in parts if isinstance(part, Tensor) and part.requires_grad]
 
 
 class _Linear(torch.autograd.Function):
@@ -33,13 +47,13 @@ class _Linear(torch.autograd.Function):
         a: Tensor | None,
         b: Tensor | None,
         keep: Tensor | None,
-        *trained_parts: Tensor,  # all the parts of `weight`, or none
+        *trained_parts: Tensor,
     ) -> Tensor:
         narrow = update = None
         if a is not None and b is not None:
             narrow = kernels.matmul(x if keep is None else x * keep, a.T)
             update = narrow, b.T
-        y = project(kernels, x, weight, plus=update)
+        y = layer_products(kernels).output(x, weight, plus=update)
         if bias is not None:
             y += bias
         ctx.kernels, ctx.weight, ctx.heights = kernels, weight, [len(part) for part in trained_parts]
@@ -49,7 +63,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        matmul = ctx.kernels.matmul
+        matmul, products = ctx.kernels.matmul, layer_products(ctx.kernels)
         x, narrow, a, b, keep = ctx.saved_tensors
         _, needs_dx, needs_dweight, needs_dbias, *_ = ctx.needs_input_grad
         dx = da = db = update = None
@@ -59,10 +73,30 @@ class _Linear(torch.autograd.Function):
             db = matmul(narrow.T, dy).T
             update = dnarrow, a
         if needs_dx:
-            dx = project_back(ctx.kernels, dy, ctx.weight, plus=update if keep is None else None)
+            dx = products.input_gradient(dy, ctx.weight, plus=update if keep is None else None)
             if keep is not None and update is not None:
                 dx.addcmul_(matmul(*update), keep)
-        dweight = matmul(dy.T, x) if needs_dweight else None
+        dweight = products.weight_gradient(dy, x) if needs_dweight else None
         dbias = dy.sum(0) if needs_dbias else None
-        dparts = matmul(dy.T, x).split(ctx.heights) if ctx.heights else ()
+        dparts = products.weight_gradient(dy, x).split(ctx.heights) if ctx.heights else ()
         return None, dx, dweight, dbias, da, db, None, *dparts
+
+
+class _GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, products: Products, x: Tensor, weights: Matrices, groups: Groups, *trained_parts: Tensor
+    ) -> Tensor:
+        ctx.products, ctx.weights, ctx.groups = products, weights, groups
+        ctx.heights = [len(part) for part in trained_parts]
+        ctx.save_for_backward(x if ctx.needs_input_grad[2] or trained_parts else None)
+        return products.outputs(x, weights, groups)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (x,), dy = ctx.saved_tensors, dy.contiguous()
+        dx = ctx.products.input_gradients(dy, ctx.weights, ctx.groups) if ctx.needs_input_grad[1] else None
+        dweights = None if x is None else ctx.products.weight_gradients(dy, x, ctx.groups)
+        if dweights is not None and ctx.heights:
+            return None, dx, None, None, *dweights.flatten(0, 1).split(ctx.heights)
+        return None, dx, dweights, None

@@ -22,6 +22,7 @@ Factors = tuple[Tensor, Tensor] | None
 class Kernels:
     device: torch.device
     dtype: torch.dtype  # of matmuls and what flows between them; the residual stream is always f32
+    fp8: bool = field(default=False, kw_only=True)  # the layers' matrices multiply in 8 bits
     # Fused copies of weights last from pass to pass, unless the weights themselves come and go.
     keeps_copies: bool = field(default=True, kw_only=True)
 
@@ -29,6 +30,11 @@ class Kernels:
     def attention_block(self) -> int | None:
         """The most keys whose scores `attention` holds at once, if it goes by blocks."""
         return 256 if self.device.type == "cuda" else None
+
+    @property
+    def has_grouped_matmul(self) -> bool:
+        """Whether PyTorch's is the way to multiply by many experts. Otherwise they take turns."""
+        return self.device.type != "mps"
 
     def matmul(self, left: Tensor, right: Tensor, onto: Tensor | None = None, plus: Factors = None) -> Tensor:
         """`left @ right` plus a second product, added in place to `onto`, which may be f32. No gradient."""

@@ -4,15 +4,17 @@ import math
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from zenith.kernels.dropout import channel_keys
 from zenith.model.language_model import LanguageModel
 from zenith.model.linear import Dropout, LoRA
 from zenith.model.vocabulary import TokenRows
 from zenith.spec.errors import InputError, did_you_mean
+from zenith.spec.shape import is_of_expert, shares_experts
 
 ALL_LINEAR = "all-linear"  # PEFT's word
 
@@ -28,6 +30,7 @@ class Adapter:
     token_rows: Mapping[str, Tensor] = field(default_factory=dict)  # layer name -> those rows, whole
     dropout: float = 0.0
     transposed: bool = False  # the base stores these layers as [in, out], as GPT-2 does
+    routers: Mapping[str, Tensor] = field(default_factory=dict)  # of upcycled experts, by layer name, whole
 
     @property
     def scale(self) -> float:
@@ -46,6 +49,21 @@ def select_layers(names: Sequence[str], targets: Sequence[str] | None) -> list[s
                 f"{did_you_mean(target, kinds)} This model has {', '.join(kinds)}."
             )
     return [name for name in names if any(_matches(name, target) for target in targets)]
+
+
+def layers_to_adapt(
+    config: Mapping[str, Any], names: Sequence[str], targets: Sequence[str] | None
+) -> list[str]:
+    """A model's own experts take adapters only if they are named, since PEFT cannot read those."""
+    layers = select_layers(names, targets)
+    if not shares_experts(config):
+        return [name for name in layers if not is_of_expert(name) or (targets and ALL_LINEAR not in targets)]
+    if not any(map(is_of_expert, layers)):
+        raise InputError(
+            "With use_moe the experts differ only by their adapters, and lora_target_modules gives them "
+            "none. Add gate_proj, up_proj or down_proj."
+        )
+    return layers
 
 
 def new_adapter(model: LanguageModel, layers: Sequence[str], rank: int, alpha: float, seed: int) -> Adapter:
@@ -78,7 +96,10 @@ def attach(model: LanguageModel, adapter: Adapter, kept_on: torch.device | None 
     rows = {name: own(rows) for name, rows in adapter.token_rows.items() if name in tables}
     for name in rows:
         model.train_token_rows(name, TokenRows(torch.tensor(adapter.token_ids, device=device), rows[name]))
-    return replace(adapter, factors=factors, token_rows=rows)
+    routers = {name: own(weight) for name, weight in adapter.routers.items()}
+    for name, weight in routers.items():
+        model.get_submodule(name).weight = nn.Parameter(weight)
+    return replace(adapter, factors=factors, token_rows=rows, routers=routers)
 
 
 def _matches(name: str, target: str) -> bool:

@@ -1,15 +1,45 @@
 """Samples laid end to end for one pass through the model: no padding, and their boundaries kept."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import cached_property
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from zenith.kernels.plain import Kernels
-from zenith.spec.sample import NO_TARGET, Sample
+from zenith.spec.sample import NO_EMOTION, NO_TARGET, Sample
+
+
+@dataclass(frozen=True)
+class StepTotals:
+    """The samples of a whole step, over which each auxiliary loss is a mean."""
+
+    samples: int
+    emotions: int  # those with that label
+    frustrations: int
+
+    @classmethod
+    def of(cls, samples: Sequence[Sample]) -> "StepTotals":
+        emotions = sum(sample.emotion != NO_EMOTION for sample in samples)
+        return cls(len(samples), emotions, sum(not math.isnan(sample.frustration) for sample in samples))
+
+
+class Feelings(NamedTuple):
+    """Each sample's labels, as `Sample` has them."""
+
+    emotions: Tensor
+    frustrations: Tensor
+
+    @classmethod
+    def of(cls, samples: Sequence[Sample], device: torch.device) -> "Feelings":
+        return cls(
+            torch.tensor([sample.emotion for sample in samples], dtype=torch.long, device=device),
+            torch.tensor([sample.frustration for sample in samples], dtype=torch.float32, device=device),
+        )
 
 
 @dataclass(frozen=True)
@@ -20,14 +50,23 @@ class MicroBatch:
     predicting: Tensor  # the indices of the tokens that a target follows
     targets: Tensor  # and those targets
     dropout_keys: Tensor | None = None  # [T]; without them nothing is dropped
+    # Generation has none of these.
+    in_prompt: Tensor | None = None  # bool [T]: before its sample's first target
+    feelings: Feelings | None = None
+    totals: StepTotals | None = None
     stream: tuple[Tensor, ...] | None = None  # as the layers on earlier ranks have left it
 
-    PER_TOKEN: ClassVar = ("tokens", "positions", "dropout_keys")
+    PER_TOKEN: ClassVar = ("tokens", "positions", "dropout_keys", "in_prompt")
 
     @classmethod
     def of(
-        cls, samples: Sequence[Sample], device: torch.device, dropout_keys: Sequence[Tensor] | None = None
+        cls,
+        samples: Sequence[Sample],
+        device: torch.device,
+        dropout_keys: Sequence[Tensor] | None = None,
+        totals: StepTotals | None = None,
     ) -> "MicroBatch":
+        """Without `totals`, these samples are the whole step."""
         following = np.concatenate([np.append(sample.labels[1:], NO_TARGET) for sample in samples])
         predicting = np.flatnonzero(following != NO_TARGET)
         columns = (
@@ -39,26 +78,37 @@ class MicroBatch:
         tokens, positions, indices, targets = (torch.from_numpy(x).to(device, torch.long) for x in columns)
         bounds = torch.tensor([0, *map(len, samples)]).cumsum(0)
         keys = None if dropout_keys is None else torch.cat(list(dropout_keys)).to(device)
-        return cls(tokens, positions, bounds, indices, targets, keys)
+        prompts = np.concatenate([np.arange(len(sample)) < sample.prompt_length for sample in samples])
+        in_prompt, feelings = torch.from_numpy(prompts).to(device), Feelings.of(samples, device)
+        totals = totals or StepTotals.of(samples)
+        return cls(tokens, positions, bounds, indices, targets, keys, in_prompt, feelings, totals)
 
     @property
     def lengths(self) -> list[int]:
         return self.bounds.diff().tolist()
+
+    @cached_property
+    def owners(self) -> Tensor:
+        """[T]: the sample that each token is in."""
+        return torch.repeat_interleave(self.bounds.diff()).to(self.tokens.device)
+
+    def sample_sums(self, x: Tensor) -> Tensor:
+        """From [T, ...] to [samples, ...]."""
+        return x.new_zeros(len(self.bounds) - 1, *x.shape[1:]).index_add(0, self.owners, x)
+
+    def target_sums(self, x: Tensor) -> Tensor:
+        """From [targets] to f64 [samples], on the CPU."""
+        owners = torch.bucketize(self.predicting.cpu(), self.bounds[1:], right=True)
+        return torch.zeros(len(self.bounds) - 1, dtype=torch.float64).index_add(0, owners, x.cpu().double())
 
     def attention(
         self, kernels: Kernels, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
     ) -> Tensor:
         return kernels.attention(q, k, v, self.bounds, scale, window)
 
-    def sample_sums(self, x: Tensor) -> Tensor:
-        """[T, ...] to [samples, ...]."""
-        samples = torch.repeat_interleave(self.bounds.diff()).to(x.device)
-        return x.new_zeros(len(self.bounds) - 1, *x.shape[1:]).index_add(0, samples, x)
-
-    def target_sums(self, x: Tensor) -> Tensor:
-        """[targets] to f64 [samples], on the CPU."""
-        samples = torch.bucketize(self.predicting.cpu(), self.bounds[1:], right=True)
-        return torch.zeros(len(self.bounds) - 1, dtype=torch.float64).index_add(0, samples, x.cpu().double())
+    def previous(self, x: Tensor, first: Tensor) -> Tensor:
+        """[T, C]: for each token the row of the one before it, and `first` at the start of a sample."""
+        return torch.where(self.positions[:, None] == 0, first, x.roll(1, 0))
 
 
 @dataclass(frozen=True)

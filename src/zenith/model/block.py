@@ -1,28 +1,14 @@
-"""One layer of the decoder: attention and an MLP around an f32 residual stream.
-
-A layer takes and returns the stream and the update that is still to be added to it, because adding is
-cheapest inside the norm that comes next.
-"""
-
-from dataclasses import dataclass
+"""One layer of the decoder: attention, and an MLP or experts, around an f32 residual stream."""
 
 import torch
 from torch import Tensor, nn
 
 from zenith.kernels.plain import Kernels
-from zenith.model.batch import MicroBatch
-from zenith.model.cache import LayerCache
+from zenith.model.experts import MixtureOfExperts, mixture_of_experts
+from zenith.model.layer_inputs import LayerInputs, Stream
 from zenith.model.linear import Linear, Projection
+from zenith.model.routing import TopKRouter
 from zenith.spec.shape import ModelShape
-
-
-@dataclass(frozen=True)
-class LayerInputs:
-    """What a layer needs besides the stream."""
-
-    batch: MicroBatch
-    angles: tuple[Tensor, Tensor]
-    cache: LayerCache | None = None  # during generation
 
 
 class Norm(nn.Module):
@@ -57,15 +43,24 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, inputs: LayerInputs) -> Tensor:
         shape, batch = self._shape, inputs.batch
-        heads = [layer.outputs // shape.head_dim for layer in (self.q_proj, self.k_proj, self.v_proj)]
-        q, k, v = self._qkv(x, batch.dropout_keys).view(len(x), sum(heads), shape.head_dim).split(heads, 1)
+        qkv = self._qkv(x, batch.dropout_keys).unflatten(1, (-1, shape.head_dim))
+        q, k, v = qkv.split([x.outputs // shape.head_dim for x in (self.q_proj, self.k_proj, self.v_proj)], 1)
         q = self._kernels.rotate(self.q_norm(q), *inputs.angles)
         k = self._kernels.rotate(self.k_norm(k), *inputs.angles)
-        if inputs.cache is None:
-            mixed = batch.attention(self._kernels, q, k, v, shape.attention_scale, self._window)
-        else:
-            mixed = self._kernels.paged_attention(q, k, v, *inputs.cache, shape.attention_scale, self._window)
+        mixed = attend(self._kernels, (q, k, v), inputs, shape.attention_scale, self._window)
         return self._output(mixed.flatten(1), batch.dropout_keys)
+
+
+def attend(
+    kernels: Kernels,
+    qkv: tuple[Tensor, Tensor, Tensor],
+    inputs: LayerInputs,
+    scale: float,
+    window: int | None,
+) -> Tensor:
+    if inputs.cache is None:
+        return inputs.batch.attention(kernels, *qkv, scale, window)
+    return kernels.paged_attention(*qkv, inputs.cache.pages, inputs.cache.paging, scale, window)
 
 
 class Mlp(nn.Module):
@@ -84,10 +79,14 @@ class Mlp(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, kernels: Kernels, shape: ModelShape, window: int | None) -> None:
+    def __init__(self, kernels: Kernels, shape: ModelShape, index: int) -> None:
         super().__init__()
-        self.self_attn = Attention(kernels, shape, window)
-        self.mlp = Mlp(kernels, shape)
+        self.self_attn = Attention(kernels, shape, shape.layers[index].window)
+        self.mlp: nn.Module
+        if shape.experts and shape.layers[index].routed:
+            self.mlp = mixture_of_experts(kernels, shape, TopKRouter(shape.hidden_size, shape.experts))
+        else:
+            self.mlp = Mlp(kernels, shape)
         self.input_layernorm = Norm(kernels, shape, shape.hidden_size)
         self.post_attention_layernorm = Norm(kernels, shape, shape.hidden_size)
         self._sandwich = shape.family.sandwich_norm
@@ -95,13 +94,16 @@ class Block(nn.Module):
             self.pre_feedforward_layernorm = Norm(kernels, shape, shape.hidden_size)
             self.post_feedforward_layernorm = Norm(kernels, shape, shape.hidden_size)
 
-    def forward(self, residual: Tensor, update: Tensor, inputs: LayerInputs) -> tuple[Tensor, Tensor]:
+    def forward(self, stream: Stream, inputs: LayerInputs) -> Stream:
+        residual, update, *carried = stream
         residual, x = self.input_layernorm.after_adding(residual, update)
         update = self.self_attn(x, inputs)
-        if not self._sandwich:
-            residual, x = self.post_attention_layernorm.after_adding(residual, update)
-            return residual, self.mlp(x, inputs)
-        residual, x = self.pre_feedforward_layernorm.after_adding(
-            residual, self.post_attention_layernorm(update)
-        )
-        return residual, self.post_feedforward_layernorm(self.mlp(x, inputs))
+        if self._sandwich:
+            update = self.post_attention_layernorm(update)
+            residual, x = self.pre_feedforward_layernorm.after_adding(residual, update)
+            return residual, self.post_feedforward_layernorm(self.mlp(x, inputs))
+        residual, x = self.post_attention_layernorm.after_adding(residual, update)
+        if not isinstance(self.mlp, MixtureOfExperts):
+            return residual, self.mlp(x, inputs), *carried
+        chosen, weights, balancing = self.mlp.gate(x, *carried, inputs.batch)
+        return residual, self.mlp(x, inputs, chosen, weights), balancing

@@ -20,12 +20,26 @@ from zenith.spec.shape import ModelShape
 class LayerCache(NamedTuple):
     pages: Tensor  # [keys and values, G, pages, PAGE, D]; the order within a page is the kernels' own
     paging: Paging
+    tails: dict[str, Tensor]  # each [pages, C]: what `previous` keeps of the newest token in a page
+
+    def previous(self, x: Tensor, first: Tensor, name: str) -> Tensor:
+        """As `MicroBatch.previous`, where a sequence's earlier token may have come in an earlier pass."""
+        if name not in self.tails:
+            self.tails[name] = x.new_zeros(self.pages.shape[2], x.shape[1])
+        paging, known = self.paging, self.tails[name]
+        starts, ends = paging.bounds[:-1].to(x.device), paging.bounds[1:].to(x.device) - 1
+        before = paging.positions[starts, None] - 1
+        remembered = known[paging.tables.gather(1, before.clamp(min=0) // PAGE)[:, 0]]
+        shifted = x.roll(1, 0).index_copy(0, starts, torch.where(before < 0, first, remembered))
+        known[paging.places[0][ends]] = x[ends]
+        return shifted
 
 
 class _Pool:
     def __init__(self, kernels: Kernels, shape: ModelShape) -> None:
         size = 2, shape.kv_heads, 0, PAGE, shape.head_dim
         self.layers = [torch.empty(size, dtype=kernels.dtype, device=kernels.device) for _ in shape.layers]
+        self.tails: list[dict[str, Tensor]] = [{} for _ in shape.layers]
         self.free: list[int] = []
 
     def take(self, count: int) -> list["_Page"]:
@@ -33,12 +47,20 @@ class _Pool:
             self._grow(count - len(self.free))
         return [_Page(self, self.free.pop()) for _ in range(count)]
 
+    def copy(self, source: int, target: int) -> None:
+        for pages in self.layers:
+            pages[:, :, target] = pages[:, :, source]
+        for tail in (tail for tails in self.tails for tail in tails.values()):
+            tail[target] = tail[source]
+
     def _grow(self, at_least: int) -> None:
         old = self.layers[0].shape[2]
         more = max(at_least, old // 2)
         for index, pages in enumerate(self.layers):
             # Zeros, since attention multiplies the unwritten part of a page by 0.
             self.layers[index] = torch.nn.functional.pad(pages, (0, 0, 0, 0, 0, more))
+        for tails in self.tails:
+            tails |= {name: torch.nn.functional.pad(tail, (0, 0, 0, more)) for name, tail in tails.items()}
         self.free += reversed(range(old, old + more))
 
 
@@ -66,8 +88,7 @@ class _Table:
             return self
         *full, last = self.pages
         (twin,) = last.pool.take(1)
-        for pages in last.pool.layers:
-            pages[:, :, twin.number] = pages[:, :, last.number]
+        last.pool.copy(last.number, twin.number)
         return _Table((*full, twin), self.length)
 
     def extended(self, count: int, pool: _Pool) -> "_Table":
@@ -103,7 +124,8 @@ class KeyValueCache:
         batch = MicroBatch(flat, torch.tensor(positions, device=device), bounds, last, targets=last[:0])
         lengths = tuple(len(memory.tokens) for memory in memories)
         paging = Paging(bounds, batch.positions, torch.from_numpy(tables).to(device), lengths)
-        return batch, [LayerCache(pages, paging) for pages in pool.layers]
+        layers = zip(pool.layers, pool.tails, strict=True)
+        return batch, [LayerCache(pages, paging, tails) for pages, tails in layers]
 
 
 def bytes_per_token(shape: ModelShape, dtype: torch.dtype) -> int:

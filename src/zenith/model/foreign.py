@@ -49,6 +49,8 @@ class StandInLinear(Linear):
 
 
 class ForeignModel(LanguageModel):
+    fewest_tokens = 1
+
     def __init__(self, kernels: Kernels, module: "PreTrainedModel") -> None:
         super().__init__(kernels)
         self.module = module
@@ -68,6 +70,11 @@ class ForeignModel(LanguageModel):
                 logits = self._logits(tokens)[predicting]
                 total = total + functional.cross_entropy(logits, targets, reduction="sum")
         return total
+
+    def states(self, batch: MicroBatch) -> Tensor:
+        if batch.dropout_keys is None:  # else they are those of the loss's one sample
+            self._drop_nothing()
+        return torch.cat([self._hidden(tokens) for tokens, *_ in _samples(batch)])
 
     @torch.no_grad()
     def target_losses(self, batch: MicroBatch) -> Tensor:

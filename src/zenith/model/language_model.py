@@ -1,16 +1,17 @@
 """What training and inference ask of a model, whichever code computes it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
 
 from zenith.kernels.plain import Kernels
 from zenith.model.batch import MicroBatch
+from zenith.model.eq_adapter import EqAdapter
 from zenith.model.linear import Linear
 from zenith.model.vocabulary import TokenRows
 from zenith.spec.sample import NO_TARGET, Sample
@@ -28,14 +29,41 @@ class Memory:
         return Memory(list(self.tokens), deepcopy(self.state))
 
 
+class AuxiliaryLoss(NamedTuple):
+    share: Tensor  # one pass's, of the mean over the step's samples
+    weight: float
+
+
+class Objective(NamedTuple):
+    """What one pass adds to all that a step minimises."""
+
+    language: Tensor  # summed over its targets
+    auxiliary: Mapping[str, AuxiliaryLoss]  # by their names in the metrics
+
+
 class LanguageModel(nn.Module, ABC):
+    fewest_tokens: ClassVar = 0  # in a pass
+
     def __init__(self, kernels: Kernels) -> None:
         super().__init__()
         self.kernels = kernels
+        self.eq_adapter: EqAdapter | None = None
 
     @abstractmethod
     def loss(self, batch: MicroBatch) -> Tensor:
         """The loss summed over the batch's targets, differentiable."""
+
+    @abstractmethod
+    def states(self, batch: MicroBatch) -> Tensor:
+        """[T, C]: what the head would read at each token, differentiable."""
+
+    def objective(self, batch: MicroBatch) -> Objective:
+        return Objective(self.loss(batch), self._eq_loss(lambda: self.states(batch), batch))
+
+    def _eq_loss(self, states: Callable[[], Tensor], batch: MicroBatch) -> dict[str, AuxiliaryLoss]:
+        if self.eq_adapter is None:
+            return {}
+        return {"eq_loss": AuxiliaryLoss(self.eq_adapter.loss(states(), batch), self.eq_adapter.loss_weight)}
 
     @abstractmethod
     def target_losses(self, batch: MicroBatch) -> Tensor:
@@ -75,11 +103,18 @@ class LanguageModel(nn.Module, ABC):
 
     def idle_batch(self) -> MicroBatch:
         """For a rank that has no sample left and must make a pass with the others. It teaches nothing."""
-        nothing = Sample(np.zeros(1, np.int32), np.full(1, NO_TARGET, np.int32))
-        return MicroBatch.of([nothing], self.kernels.device)
+        tokens = np.zeros(self.fewest_tokens, np.int32)
+        return MicroBatch.of([Sample(tokens, np.full_like(tokens, NO_TARGET))], self.kernels.device)
+
+    def expert_loads(self) -> list[Tensor]:
+        return []
 
     def conclude_step(self, applied: bool) -> dict[str, Any]:
         """Ends what the model counts over a step, and returns it for the metrics."""
+        return {}
+
+    def running_state(self) -> dict[str, Tensor]:
+        """What `conclude_step` changes and later steps depend on, so that a checkpoint must hold it."""
         return {}
 
     @property

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from zenith.kernels.dropout import keep_multipliers
-from zenith.kernels.linear import LowRank, linear
+from zenith.kernels.groups import Groups
+from zenith.kernels.linear import LowRank, grouped_linear, linear
 from zenith.kernels.matrix import Matrix
 from zenith.kernels.plain import Kernels
+from zenith.kernels.products import Matrices, Products, layer_products
 from zenith.kernels.quantized import Weight
 from zenith.model.stacking import Stack, spans
 
@@ -25,6 +27,12 @@ class LoRA(nn.Module):
         super().__init__()
         self.a, self.b = nn.Parameter(a), nn.Parameter(b)
         self.scale, self.dropout = scale, dropout
+
+    def keep(self, token_keys: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+        """Dropout's multipliers, if anything is dropped."""
+        if token_keys is None or self.dropout is None:
+            return None
+        return keep_multipliers(token_keys, self.dropout.channel_keys, self.dropout.rate, dtype)
 
 
 class Linear(nn.Module):
@@ -62,10 +70,55 @@ class Projection:
         blocks = list(zip([rows for lora, rows in adapted if lora is not None], ranks, strict=True))
         shape = outputs[-1].stop, ranks[-1].stop
         b = self._b.arrange([lora.b for lora in loras], blocks, shape, loras[0].scale)
-        keep = None
-        if dropout_keys is not None and (dropout := loras[0].dropout):
-            keep = keep_multipliers(dropout_keys, dropout.channel_keys, dropout.rate, self._kernels.dtype)
+        keep = loras[0].keep(dropout_keys, self._kernels.dtype)
         return LowRank(self._a.rows([lora.a for lora in loras]), b, keep)
+
+
+class GroupedProjection:
+    """A `Projection` for each expert, on rows that are sorted by expert."""
+
+    def __init__(self, kernels: Kernels, experts: Sequence[Sequence[Linear]]) -> None:
+        self._kernels, self._experts = kernels, experts
+        self._weight, self._a, self._b = (Stack(kernels) for _ in range(3))
+
+    def __call__(self, x: Tensor, groups: Groups, dropout_keys: Tensor | None) -> Tensor:
+        y = grouped_linear(layer_products(self._kernels), x, self._matrices(), groups)
+        update = self.update(x, groups, dropout_keys)
+        return y if update is None else y + update
+
+    def update(self, x: Tensor, groups: Groups, dropout_keys: Tensor | None) -> Tensor | None:
+        """What the adapters add, if there are any. They share a dropout mask."""
+        loras = {
+            (expert, slot): layer.lora
+            for expert, layers in enumerate(self._experts)
+            for slot, layer in enumerate(layers)
+            if layer.lora is not None
+        }
+        if not loras:
+            return None
+        first, slots = next(iter(loras.values())), sorted({slot for _, slot in loras})
+        ranks = dict(zip(slots, spans([len(first.a)] * len(slots)), strict=True))
+        outputs = spans([layer.outputs for layer in self._experts[0]])
+        count, rank = len(self._experts), len(first.a) * len(slots)
+        a = self._a.arrange(
+            [lora.a for lora in loras.values()],
+            [(expert, ranks[slot]) for expert, slot in loras],
+            (count, rank, x.shape[1]),
+        )
+        b = self._b.arrange(
+            [lora.b for lora in loras.values()],
+            [(expert, outputs[slot], ranks[slot]) for expert, slot in loras],
+            (count, outputs[-1].stop, rank),
+            first.scale,
+        )
+        keep, products = first.keep(dropout_keys, x.dtype), Products(self._kernels)
+        narrow = grouped_linear(products, x if keep is None else x * keep, a, groups)
+        return grouped_linear(products, narrow, b, groups)
+
+    def _matrices(self) -> Matrices:
+        weights = [[layer.weight for layer in layers] for layers in self._experts]
+        stacked = as_one(self._weight, [weight for parts in weights for weight in parts])
+        return stacked.unflatten(0, (len(weights), -1)) if isinstance(stacked, Tensor) else weights
 
 
 def as_one(stack: Stack, weights: Sequence[Weight]) -> Matrix:

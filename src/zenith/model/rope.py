@@ -12,7 +12,8 @@ from zenith.spec.shape import Rope
 
 class RopeTable:
     def __init__(self, rope: Rope, head_dim: int, context_length: int) -> None:
-        frequencies = 1.0 / rope.theta ** (torch.arange(0, head_dim, 2, device="cpu").float() / head_dim)
+        turning = int(head_dim * rope.share)
+        frequencies = 1.0 / rope.theta ** (torch.arange(0, turning, 2, device="cpu").float() / turning)
         self.amplitude = 1.0
         match rope.kind:
             case "linear":

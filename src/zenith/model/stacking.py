@@ -5,6 +5,7 @@ matmul wants (Q, K and V together, in bf16) is a cache, made again when one of t
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, cast
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from zenith.kernels.plain import Kernels
 
-Region = tuple[slice, ...]
+Region = tuple[int | slice, ...]
 
 
 class Stack:
@@ -59,8 +60,7 @@ class Stack:
 
 def spans(sizes: Sequence[int]) -> list[slice]:
     """Consecutive slices of these sizes."""
-    ends = [sum(sizes[: count + 1]) for count in range(len(sizes))]
-    return [slice(end - size, end) for end, size in zip(ends, sizes, strict=True)]
+    return [slice(end - size, end) for end, size in zip(accumulate(sizes), sizes, strict=True)]
 
 
 def _versions(parts: Sequence[Tensor]) -> list[tuple[int, int]]:

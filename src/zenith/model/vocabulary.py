@@ -14,8 +14,8 @@ from zenith.model.stacking import Stack
 
 
 def is_hidden_matrix(name: str, shape: Sequence[int]) -> bool:
-    """A matrix that is no table of tokens or positions, by its name in any family."""
-    return len(shape) == 2 and not re.search(r"embed|wte|wpe|lm_head|\.rows$", name)
+    """A matrix that is no table of tokens or positions, and no head, by its name in any family."""
+    return len(shape) == 2 and not re.search(r"embed|wte|wpe|lm_head|\.rows$|^eq_adapter", name)
 
 
 class TokenRows(nn.Module):

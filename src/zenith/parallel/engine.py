@@ -1,13 +1,14 @@
 """What training asks of a model's passes. This engine has one device; `MeshEngine` has many."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from zenith.kernels.devices import tokens_per_pass
-from zenith.model.batch import MicroBatch, PassLimit
+from zenith.model.batch import MicroBatch, PassLimit, StepTotals
 from zenith.model.language_model import LanguageModel, Memory
 from zenith.parallel.shares import Share
 from zenith.parallel.world import World
@@ -23,6 +24,7 @@ class Weights:
     tensors: dict[str, Tensor]
     shares: dict[str, Share]
     world: World
+    running: dict[str, Tensor] = field(default_factory=dict)  # which the model moves itself, alike on all ranks
 
     @classmethod
     def whole(cls, tensors: dict[str, Tensor]) -> "Weights":
@@ -35,7 +37,7 @@ class Engine:
     ) -> None:
         limit = limit or PassLimit(tokens_per_pass(model.kernels.device))
         self.model, self.limit = model, replace(limit, samples=model.samples_per_pass or limit.samples)
-        self.weights = weights or Weights.whole(dict(model.trainable()))
+        self.weights = replace(weights or Weights.whole(dict(model.trainable())), running=model.running_state())
 
     @property
     def world(self) -> World:
@@ -45,18 +47,23 @@ class Engine:
         self, samples: Sequence[Sample], dropout_keys: Sequence[Tensor] | None = None
     ) -> Iterator[MicroBatch]:
         """This rank's part of the work on these samples."""
+        totals = StepTotals.of(samples)
         for indices in self._pack(samples):
             keys = None if dropout_keys is None else [dropout_keys[index] for index in indices]
-            yield self._batch([samples[index] for index in indices], keys)
+            yield replace(self._batch([samples[index] for index in indices], keys), totals=totals)
 
     def backpropagate(self, passes: Iterable[MicroBatch], objective: OfBatch) -> None:
         """Leaves on `weights` the gradient of the objective, summed over the passes of all ranks."""
         for batch in passes:
             objective(batch).backward()
 
-    def add_up(self, counted: Tensor) -> Tensor:
-        """The sum over all ranks of what each counted in its calls of an objective or a measure."""
-        return counted
+    def add_up(self, counted: Mapping[str, float]) -> dict[str, float]:
+        """The sums over all ranks of what each counted in its calls of an objective."""
+        return dict(counted)
+
+    def conclude_step(self, applied: bool) -> dict[str, Any]:
+        """As `LanguageModel.conclude_step`, over what all ranks counted."""
+        return self.model.conclude_step(applied)
 
     @torch.no_grad()
     def measure(self, samples: Sequence[Sample], figures: OfBatch) -> list[Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor, distributed, nn
 from zenith.kernels.quantized import Weight
 from zenith.model.batch import MicroBatch, PassLimit
 from zenith.model.decoder import Decoder
+from zenith.model.experts import load_metrics
 from zenith.model.language_model import LanguageModel, Memory
 from zenith.parallel import context
 from zenith.parallel.engine import Engine, OfBatch, Weights
@@ -17,7 +18,7 @@ from zenith.parallel.gradients import sum_gradients
 from zenith.parallel.mesh import Axis, Mesh
 from zenith.parallel.pipeline import Pipeline, keep_stage
 from zenith.parallel.placement import Placement
-from zenith.parallel.sharding import Sharding, is_sharded
+from zenith.parallel.sharding import Sharding
 from zenith.parallel.shares import local_part
 from zenith.parallel.tensor import Division, divide
 from zenith.spec.sample import Sample
@@ -61,7 +62,7 @@ class MeshEngine(Engine):
         self._parameters = model.trainable()
         tensors = {name: local_part(weight) for name, weight in self._parameters.items()}
         shares = {name: placement.shares[name] for name in tensors}
-        copied = [name for name, x in tensors.items() if not (self._is_sharded and is_sharded(x))]
+        copied = [name for name, x in tensors.items() if x is self._parameters[name]]  # and not sharded
         self._sums: list[tuple[Axis, list[str]]] = [
             (mesh.copies, copied),
             (mesh.tensor, [name for name in tensors if name in placement.summed_over_tensor]),
@@ -84,9 +85,18 @@ class MeshEngine(Engine):
         for axis, names in self._sums:
             sum_gradients([tensors[name] for name in names], axis)
 
-    def add_up(self, counted: Tensor) -> Tensor:
-        mesh = self._mesh
-        return mesh.pipeline.sum_(mesh.copies.sum_(counted.clone()))  # tensor ranks all count the same
+    def add_up(self, counted: Mapping[str, float]) -> dict[str, float]:
+        parts = self.world.gather(counted if self._mesh.tensor.index == 0 else {})  # the others count the same
+        return {name: sum(part.get(name, 0) for part in parts) for part in parts for name in part}
+
+    def conclude_step(self, applied: bool) -> dict[str, Any]:
+        mesh, decoder = self._mesh, self._pipeline and self._pipeline.model
+        loads = [mesh.copies.sum_(load).to("cpu", copy=True) for load in self.model.expert_loads()]
+        details = self.model.conclude_step(applied)
+        if not decoder or not decoder.shape.experts:
+            return details
+        stages = self.world.gather(loads if mesh.copies.index == mesh.tensor.index == 0 else [])
+        return load_metrics([load for stage in stages for load in stage], decoder.shape.experts.count)
 
     @torch.no_grad()
     def read(self, memories: Sequence[Memory], tokens: Sequence[Sequence[int]]) -> Tensor:

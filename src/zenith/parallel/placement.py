@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from zenith.kernels.quantized import QuantizedTensor, Weight, dense
 from zenith.model.language_model import LanguageModel
+from zenith.model.linear import LoRA
 from zenith.parallel.mesh import Mesh
-from zenith.parallel.sharding import Sharding, is_sharded
+from zenith.parallel.sharding import Sharding
 from zenith.parallel.shares import Share
 from zenith.parallel.tensor import Division
 
@@ -56,7 +57,7 @@ class Placement:
         is_first = mesh.tensor.index == 0 or bool(share.cuts)
 
         part: Weight
-        if self.sharding and is_sharded(hollow):
+        if self.sharding and (hollow.is_meta or isinstance(owner, LoRA)):  # the rest is too small to be worth it
             share, part = (
                 share.cut(0, mesh.copies, mesh.of_weights),
                 self.sharding.placeholder(source, hollow),

@@ -12,11 +12,6 @@ from zenith.kernels.quantized import QuantizedTensor, Weight, dense
 from zenith.parallel.mesh import Axis
 
 
-def is_sharded(weight: Tensor) -> bool:
-    """Vectors are too small to be worth it."""
-    return weight.ndim > 1
-
-
 @dataclass
 class Sharding:
     axis: Axis
@@ -45,7 +40,7 @@ class Sharding:
             mesh=self.axis.mesh,
             reshard_after_forward=True,
             mp_policy=MixedPrecisionPolicy(self.gathered_dtype, torch.float32, cast_forward_inputs=False),
-            ignored_params={x for x in slots.values() if not is_sharded(x)},
+            ignored_params={x for x in slots.values() if id(x) not in shards and not isinstance(x, DTensor)},
         )
         assert isinstance(unit, FSDPModule)
         unit.set_gradient_divide_factor(1)  # our loss is divided by the whole step's targets already

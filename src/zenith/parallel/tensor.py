@@ -40,7 +40,8 @@ def divide(model: Decoder, axis: Axis) -> Division:
             for name, layer in module.named_modules():
                 if isinstance(layer, Linear):
                     _divide_linear(layer, int(name.endswith(_OUT_OF_THE_MODULE)), axis, division)
-            division.summed |= {id(weight) for weight in module.parameters()}
+            # A router is called by the block, so all ranks do all of its work.
+            division.summed |= {id(x) for name, x in module.named_parameters() if not name.startswith("gate.")}
     for name, table in model.token_tables().items():
         model.set_submodule(
             name, TableShare(model.kernels, cast(TokenTable, table), model.shape.vocab_size, axis)
@@ -56,7 +57,7 @@ def divide(model: Decoder, axis: Axis) -> Division:
 
 def _sum_over_ranks(module: nn.Module, axis: Axis) -> None:
     def enter(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        return axis.spread(inputs[0]), *inputs[1:]
+        return tuple(axis.spread(x) if isinstance(x, Tensor) and x.requires_grad else x for x in inputs)
 
     def leave(_: nn.Module, inputs: Any, output: Tensor) -> Tensor:
         return axis.collect(output)
@@ -66,13 +67,13 @@ def _sum_over_ranks(module: nn.Module, axis: Axis) -> None:
 
 
 def _divide_linear(layer: Linear, dim: int, axis: Axis, division: Division) -> None:
-    lora = layer.lora
+    lora, matrix = layer.lora, getattr(layer, "weight", None)  # an upcycled expert has only its adapter
     if dim == 0:
         layer.outputs = len(axis.part(layer.outputs))
-        cut = layer.weight, layer.bias, lora and lora.b
+        cut = matrix, layer.bias, lora and lora.b
     else:
         own = axis.part(layer.inputs)
-        layer.inputs, cut = len(own), (layer.weight, None, lora and lora.a)
+        layer.inputs, cut = len(own), (matrix, None, lora and lora.a)
         if lora and lora.dropout:
             lora.dropout = replace(lora.dropout, channel_keys=lora.dropout.channel_keys[own.start : own.stop])
         if layer.bias is not None:  # it must be in the sum once

@@ -1,4 +1,4 @@
-"""What one layer keeps of each token for the backward pass. It follows model/block.py line by line.
+"""What one layer keeps of each token for the backward pass. It follows model/ line by line.
 
 Sizes: C the stream, Q all query heads, K all key heads, I the MLP. Under tensor parallel a device has its
 share of Q, K and I, and all of C.
@@ -6,7 +6,7 @@ share of Q, K and I, and all of C.
 
 from zenith.planning.job import Job
 from zenith.spec.recipe import ParallelSettings
-from zenith.spec.shape import ModelShape
+from zenith.spec.shape import ExpertShape, ModelShape
 
 _F32 = 4
 _QKV, _GATE_UP = {"q_proj", "k_proj", "v_proj"}, {"gate_proj", "up_proj"}
@@ -20,18 +20,31 @@ def kept_by_layer(job: Job) -> float:
     if shape is None:
         channels = model.linear_channels + 3 * (model.multiplied - model.linear) / model.width
         return _FOREIGN_VALUES * job.value_bytes * channels / model.layers
-    return _norms(job, shape) + _attention(job, shape) + _mlp(job, shape)
+    routed = sum(layer.routed for layer in shape.layers) / len(shape.layers)
+    mlp = (1 - routed) * _mlp(job, shape) + (
+        routed * _experts(job, shape, shape.experts) if shape.experts else 0
+    )
+    return (
+        _norms(job, shape)
+        + _attention(job, shape)
+        + mlp
+        + (_zaya(job, shape) if shape.family.zaya_layers else 0)
+    )
 
 
 def between_layers(job: Job) -> float:
     """The stream and its pending update, which is all that a recomputed layer keeps."""
-    return (_F32 + job.value_bytes * (job.model.shape is not None)) * job.model.width
+    shape = job.model.shape
+    carried = (shape.experts.router_width or 1) if shape and shape.experts else 0
+    return (_F32 + job.value_bytes * (shape is not None)) * job.model.width + _F32 * carried
 
 
 def in_flight(job: Job) -> float:
     """The gradients that are alive at the widest point of a layer's backward pass."""
     shape = job.model.shape
     inner = shape.intermediate_size if shape else 4 * job.model.width
+    if shape and shape.experts:
+        inner = shape.experts.top_k * (shape.experts.width + shape.hidden_size)
     return job.value_bytes * 3 * inner / job.layout.tensor + 2 * between_layers(job)
 
 
@@ -69,6 +82,26 @@ def _mlp(job: Job, shape: ModelShape) -> float:
     gating = (2 if job.machine.native else 3) * inner
     projections = _projection(job, _GATE_UP, shape.hidden_size) + _projection(job, {"down_proj"}, inner)
     return job.value_bytes * (gating + projections)
+
+
+def _experts(job: Job, shape: ModelShape, experts: ExpertShape) -> float:
+    """A token has a row for each of its experts, and `mix` keeps the rows that it weighs."""
+    width, inner = shape.hidden_size, experts.width / job.layout.tensor
+    row = (2 if job.machine.native else 3) * inner + width
+    if not job.recipe.adapts or job.model.experts_adapted:
+        row += _projection(job, _GATE_UP, width) + _projection(job, {"down_proj"}, inner)
+    router_trains = not job.recipe.adapts or experts.shared
+    scores = 2 * experts.count + 8 * experts.top_k  # and indices, of two f32's size
+    return job.value_bytes * experts.top_k * row + _F32 * (scores + width * router_trains)
+
+
+def _zaya(job: Job, shape: ModelShape) -> float:
+    """What ZAYA1's convolutions, router and residual scaling add, most of it in f32."""
+    assert shape.experts is not None and shape.experts.router_width is not None
+    joined, router = (shape.heads + shape.kv_heads) * shape.head_dim, shape.experts.router_width
+    if job.recipe.adapts:
+        return _F32 * (joined + 3 * router)
+    return _F32 * (4.5 * joined + 7 * router) + job.value_bytes * 2 * shape.hidden_size
 
 
 def _projection(job: Job, layers: set[str], inputs: float, is_kept: bool = False) -> float:

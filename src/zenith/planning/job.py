@@ -31,13 +31,13 @@ class Job:
 
     @property
     def value_bytes(self) -> int:
-        """Of a value in a matmul."""
+        """Of a value between matmuls. FP8 casts it only for the moment of one."""
         asked = self.recipe.mixed_precision
-        return 2 if asked == "bf16" or (asked == "auto" and self.machine.has_bf16) else 4
+        return 2 if asked == "bf16" or (asked != "f32" and self.machine.has_bf16) else 4
 
     @property
     def trainable(self) -> int:
-        return self.model.adapter if self.recipe.adapts else self.model.parameters
+        return (self.model.adapter if self.recipe.adapts else self.model.parameters) + self.model.eq
 
     @property
     def longest(self) -> int:

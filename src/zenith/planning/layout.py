@@ -60,10 +60,11 @@ class Layout:
 
 def check_layout(layout: Layout, model: Inventory) -> None:
     """One that needs more devices than there are is sound: that is for the plan to answer."""
-    if model.shape is None and layout.group > 1:
+    if not _can_split(model) and layout.group > 1:
+        what = "ZAYA1" if model.shape else "A family that runs through transformers' own module"
         raise InputError(
-            "A family that runs through transformers' own module cannot be split by tensor, pipeline or "
-            "context. Leave those sizes at 1, and pass --shard."
+            f"{what} cannot be split by tensor, pipeline or context. "
+            "Leave those sizes at 1, and pass --shard."
         )
     for name, size, count, what in _divisions(layout, model):
         if count % size:
@@ -91,7 +92,7 @@ def check_processes(layout: Layout) -> None:
 
 def usual_layouts(devices: int, model: Inventory) -> list[Layout]:
     """Those that work, the simplest first."""
-    usual = _USUAL_SIZES if model.shape else (1,)
+    usual = _USUAL_SIZES if _can_split(model) else (1,)
     sizes = product(usual, usual, usual)
     every = (Layout(devices, *each, shard=shard) for each in sizes for shard in (False, True))
     working = [
@@ -102,6 +103,10 @@ def usual_layouts(devices: int, model: Inventory) -> list[Layout]:
         and not any(count % size for _, size, count, _ in _divisions(layout, model))
     ]
     return sorted(working, key=lambda layout: (layout.group, layout.context, layout.pipeline, layout.shard))
+
+
+def _can_split(model: Inventory) -> bool:
+    return model.shape is not None and not model.shape.family.zaya_layers
 
 
 def _divisions(layout: Layout, model: Inventory) -> Iterator[tuple[str, int, int, str]]:

@@ -105,7 +105,8 @@ def _matmul_copies(job: Job) -> int:
         return job.value_bytes * (model.parameters - model.table * (not model.tied))
     if shape is None:
         return 0
-    unfused = (shape.heads * shape.head_dim + shape.intermediate_size) * shape.hidden_size * model.layers
+    inner = sum(shape.intermediate_size for layer in shape.layers if not layer.routed)  # experts are stacked
+    unfused = (shape.heads * shape.head_dim * model.layers + inner) * shape.hidden_size
     return _F32 * (model.linear - unfused)
 
 
@@ -114,7 +115,12 @@ def _gradient_in_the_making(job: Job) -> float:
     if job.recipe.adapts:
         return 0
     model = job.model
-    of_layer = (job.value_bytes + _F32) * 2 * model.largest
+    stacked = (
+        model.shape.experts.count * model.shape.experts.width * model.width
+        if model.shape and model.shape.experts
+        else 0
+    )
+    of_layer = (job.value_bytes + _F32) * 2 * max(model.largest, stacked)
     of_table = (job.value_bytes + _F32 * (2 + model.tied)) * model.table  # the head sums its chunks first
     return max(of_layer, of_table) / job.layout.tensor
 
@@ -137,7 +143,7 @@ def _logits(job: Job, tokens: float) -> float:
 
 def _saving(job: Job) -> float:
     """An adapter is merged on the host, a shard at a time."""
-    if not job.machine.is_cpu or not job.recipe.adapts:
+    if not job.machine.is_cpu or not job.recipe.adapts or job.model.is_multiplied:
         return 0
     return min(_F32 * job.model.parameters, SHARD_BYTES) + _F32 * job.model.table
 

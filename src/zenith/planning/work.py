@@ -31,7 +31,7 @@ class Work:
             channels = model.shape.heads * model.shape.head_dim
         return cls(
             layers=2 * model.multiplied * load.tokens,
-            adapter=2 * model.adapter * load.tokens * adapts,
+            adapter=2 * model.active_adapter * load.tokens * adapts,
             attention=4 * channels * keys_seen * load.tokens,
             head=2 * model.table * load.targets,
         )

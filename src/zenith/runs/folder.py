@@ -15,6 +15,7 @@ from zenith.spec.errors import InputError
 # Everything that a run writes. The recipe is last, so a half-moved run is still known for one.
 _ENTRIES = (
     *("summary.json", "checkpoint-final", "adapter", "model.gguf", "Modelfile", "checkpoints"),
+    "model.eq_adapter",
     *("scores.json", "replies"),
     *("metrics.jsonl", "events.jsonl", "baseline.json", "dropped.jsonl", "recipe.yaml"),
 )

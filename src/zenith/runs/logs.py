@@ -16,8 +16,8 @@ from typing import Any
 class MetricsLog:
     path: Path
 
-    def append(self, row: Mapping[str, float]) -> None:
-        _append(self.path, {name: value if math.isfinite(value) else None for name, value in row.items()})
+    def append(self, row: Mapping[str, Any]) -> None:
+        _append(self.path, {name: None if _is_not_finite(value) else value for name, value in row.items()})
 
     def sync(self) -> None:
         """Called before a checkpoint, so that no checkpoint is ahead of the log after a power cut."""
@@ -53,6 +53,10 @@ class EventLog:
     def mend(self) -> None:
         """Drops a line that a kill or a full disk cut short."""
         _truncate(self.path, sum(size for size, _ in _whole_lines(self.path)))
+
+
+def _is_not_finite(value: Any) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)
 
 
 def _append(path: Path, row: Mapping[str, Any]) -> None:

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import ConfigDict
 
 from zenith.runs.document import Document
+from zenith.runs.eq_scores import EqScores
 from zenith.spec.exports import Quant
 
 Verdict = Literal["better", "worse", "inconclusive", "unmeasured"]
@@ -56,6 +57,8 @@ class Summary(Document):
     eval_loss_before: float | None = None
     eval_loss_after: float | None = None
     test_loss: float | None = None
+    eq_held_out: EqScores | None = None
+    eq_test: EqScores | None = None
     verdict: Verdict | None = None  # once finished
     result_step: int | None = None  # the step whose weights are the result
     outputs: tuple[str, ...] = ()  # the models written, by their names in the run folder

@@ -16,3 +16,5 @@ class ChatSettings(MachineSettings):
     """Sample from the likeliest tokens that add up to this probability."""
     seed: int | None = Field(default=None, ge=0, lt=2**63)
     """Makes sampling repeatable."""
+    show_emotion: bool = False
+    """Print the emotion and frustration that the model's EQ adapter finds in each message."""

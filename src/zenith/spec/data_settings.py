@@ -63,6 +63,8 @@ class DataSettings(Settings):
     """The column that names each row's conversation, where a row is a message; or that holds the messages."""
     role_map: Annotated[tuple[str, ...], BeforeValidator(_role_pairs)] = ()
     """Speakers that Zenith does not know, such as caller=user Dana=assistant."""
+    eod_mask_loss: bool = False
+    """In text, leave out the loss on the token after a document's end, which nothing can foretell."""
     skip_bad_rows: bool = False
     """Drop and count the rows that cannot be read, instead of stopping at the first."""
     streaming: bool = False

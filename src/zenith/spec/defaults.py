@@ -10,6 +10,8 @@ from zenith.spec.recipe import Recipe
 logger = logging.getLogger(__name__)
 
 LORA_RANK = 16
+EXPERTS, TOP_K = 8, 2
+EQ_LOSS_WEIGHT = 0.05
 _LORA_SETTINGS = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules")
 _REFERENCE_WIDTH = 4096  # of the 7B models at which the customary rates were found
 _WIDEST_SMALL_MODEL = 2048  # beyond it, the activations of a pass would outweigh a 4-bit base
@@ -61,6 +63,23 @@ def check(recipe: Recipe, ranks: int = 1) -> None:
     idle = [name for name in _LORA_SETTINGS if name in recipe.asked() and not recipe.adapts]
     if idle:
         logger.warning("Without --use_lora all weights train, and these have no effect: %s.", ", ".join(idle))
+    _check_extensions(recipe)
+
+
+def _check_extensions(recipe: Recipe) -> None:
+    switches = {
+        "num_experts": (recipe.use_moe, "--use_moe"),
+        "moe_top_k": (recipe.use_moe, "--use_moe"),
+        "eq_loss_weight": (recipe.use_eq_adapter, "--use_eq_adapter"),
+        "fp8_recipe": (recipe.mixed_precision == "fp8", "--mixed_precision fp8"),
+    }
+    for name, (is_on, flag) in switches.items():
+        if name in recipe.asked() and not is_on:
+            logger.warning("%s has no effect without %s.", name, flag)
+    if recipe.use_moe and recipe.moe_top_k == 1:
+        logger.warning(
+            "With moe_top_k 1 the chosen expert's weight is always 1, so the routers learn only to balance."
+        )
 
 
 def resolve(recipe: Recipe, facts: Facts) -> ResolvedRecipe:
@@ -85,6 +104,8 @@ def resolve(recipe: Recipe, facts: Facts) -> ResolvedRecipe:
         chosen |= {"lora_r": rank, "lora_alpha": 2 * rank}
     elif recipe.architecture:
         chosen |= _PRETRAINING
+    if recipe.use_eq_adapter:
+        chosen["eq_loss_weight"] = EQ_LOSS_WEIGHT
     asked = recipe.but(batch_size=recipe.batch_limit).asked()
     return ResolvedRecipe(**chosen | asked | {"use_lora": recipe.adapts})
 

@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
+
+ExpertFiles = Literal["mixtral", "qwen", "granite", "fused"]
+"""How a family's files name its experts. formats/expert_names.py has each."""
 
 
 @dataclass(frozen=True)
@@ -14,9 +17,13 @@ class Family:
     sandwich_norm: bool = False  # the output of attention and of the MLP is normalised too
     norm_offset: float = 0.0  # a norm multiplies by weight + offset
     scaled_embedding: bool = False  # by sqrt(hidden size)
+    experts: ExpertFiles | None = None
+    zaya_layers: bool = False  # those of model/zaya.py
+    required: Mapping[str, Any] = field(default_factory=dict)  # with another value, transformers computes it
 
 
 _QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
+_EIGHT_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.001}
 
 FAMILIES: Mapping[str, Family] = {
     "llama": Family("LlamaForCausalLM", {"max_position_embeddings": 2048}),
@@ -48,5 +55,61 @@ FAMILIES: Mapping[str, Family] = {
         sandwich_norm=True,
         norm_offset=1.0,
         scaled_embedding=True,
+    ),
+    "mixtral": Family(
+        "MixtralForCausalLM",
+        {
+            **_EIGHT_EXPERTS,
+            "max_position_embeddings": 131072,
+            "num_key_value_heads": 8,
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 1_000_000.0,
+            "sliding_window": None,
+        },
+        experts="mixtral",
+    ),
+    "qwen3_moe": Family(
+        "Qwen3MoeForCausalLM",
+        {
+            "max_position_embeddings": 32768,
+            "num_key_value_heads": 4,
+            "sliding_window": 4096,
+            "use_sliding_window": False,
+            "num_experts": 128,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 768,
+            "norm_topk_prob": False,
+            "router_aux_loss_coef": 0.001,
+        },
+        qk_norm=True,
+        experts="qwen",
+    ),
+    "granitemoe": Family(
+        "GraniteMoeForCausalLM",
+        {**_EIGHT_EXPERTS, "max_position_embeddings": 2048, "attention_multiplier": 1.0},
+        experts="granite",
+        required={"embedding_multiplier": 1, "residual_multiplier": 1, "logits_scaling": 1},
+    ),
+    "zaya": Family(
+        "ZayaForCausalLM",
+        {
+            "max_position_embeddings": 131072,
+            "num_key_value_heads": 2,
+            "head_dim": 128,
+            "rms_norm_eps": 1e-5,
+            "rope_parameters": {
+                "hybrid": {"rope_theta": 5_000_000.0, "partial_rotary_factor": 0.5},
+                "hybrid_sliding": {"rope_theta": 10_000.0, "partial_rotary_factor": 0.5},
+            },
+            "sliding_window": None,
+            "tie_word_embeddings": True,
+            "num_experts": 16,
+            "num_experts_per_tok": 1,
+            "moe_intermediate_size": 2048,
+            "router_hidden_size": 256,
+        },
+        experts="fused",
+        zaya_layers=True,
+        required={"cca_time0": 2, "cca_time1": 2, "attention_bias": False, "lm_head_bias": False},
     ),
 }

@@ -34,6 +34,33 @@ def _decoder(
     }
 
 
+def _zaya(
+    *,
+    layers: int,
+    width: int,
+    heads: int,
+    head: int,
+    experts: int,
+    expert: int,
+    router: int,
+    vocabulary: int,
+    context: int,
+) -> Mapping[str, Any]:
+    return {
+        "model_type": "zaya",
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "num_attention_heads": heads,
+        "num_key_value_heads": 2,
+        "head_dim": head,
+        "num_experts": experts,
+        "moe_intermediate_size": expert,
+        "router_hidden_size": router,
+        "vocab_size": vocabulary,
+        "max_position_embeddings": context,
+    }
+
+
 # fmt: off
 PRESETS: Mapping[str, Mapping[str, Any]] = {
     "gpt-4m": _decoder(
@@ -62,6 +89,13 @@ PRESETS: Mapping[str, Mapping[str, Any]] = {
     "openeurollm-32b": _decoder(
         "qwen3", layers=64, width=5120, mlp=25600, heads=64, kv_heads=8, vocabulary=262144, context=4096,
         tied=False, rope_theta=1e5, head_dim=128,
+    ),
+    "zaya1-7m": _zaya(
+        layers=4, width=192, heads=8, head=16, experts=16, expert=160, router=32, vocabulary=4096, context=256
+    ),
+    "zaya1-8b": _zaya(
+        layers=40, width=2048, heads=8, head=128, experts=16, expert=2048, router=256, vocabulary=262272,
+        context=131072,
     ),
 }
 # fmt: on

@@ -12,7 +12,7 @@ from zenith.spec.settings import Location, Settings
 from zenith.spec.watch_settings import WatchSettings
 
 Device = Literal["auto", "cpu", "cuda", "mps"]
-Precision = Literal["auto", "f32", "bf16"]
+Precision = Literal["auto", "f32", "bf16", "fp8"]
 ScheduleName = Literal["cosine", "linear", "constant", "wsd"]
 
 _USUAL_BATCH = 4
@@ -37,6 +37,15 @@ def _mapping_as_json(value: Any) -> Any:
 def _count_or_auto(value: Any) -> Any:
     if value not in (None, "auto") and not re.fullmatch(r"0*[1-9]\d*(\.0)?", str(value).strip()):
         raise ValueError("it should be auto, or a whole number of 1 or more")
+    return value
+
+
+def _current_scaling(value: Any) -> Any:
+    if value == "delayed":
+        raise ValueError(
+            "it scales by the largest values of earlier steps, and a cold start has none, so its first "
+            "results are wrong. Use tensorwise"
+        )
     return value
 
 
@@ -85,6 +94,19 @@ class MethodSettings(Settings):
     def adapts(self) -> bool:
         """Whether an adapter trains, and not the model's own weights."""
         return self.use_lora or self.use_qlora or self.adapter is not None
+
+
+class ExtensionSettings(Settings):
+    use_moe: bool = False
+    """Upcycle a dense model: each MLP becomes a mixture of experts that start as its copies."""
+    num_experts: int | None = Field(default=None, ge=2)
+    """The experts in each layer. Default: 8."""
+    moe_top_k: int | None = Field(default=None, ge=1)
+    """How many of them a token goes to. Default: 2."""
+    use_eq_adapter: bool = False
+    """Also learn to tell a row's `emotion` and `frustration_level` from its prompt."""
+    eq_loss_weight: float | None = Field(default=None, gt=0)
+    """The weight of that loss beside the language loss. Default: 0.05."""
 
 
 class StepSettings(Settings):
@@ -145,6 +167,8 @@ class MachineSettings(Settings):
 class ComputeSettings(MachineSettings):
     gradient_checkpointing: bool | None = None
     """Recompute each layer in the backward pass: less memory, more time. Default: where memory is short."""
+    fp8_recipe: Annotated[Literal["tensorwise"], BeforeValidator(_current_scaling)] = "tensorwise"
+    """How FP8 finds its scales: each from the tensor that is being cast."""
 
 
 class ParallelSettings(Settings):
@@ -190,6 +214,13 @@ class RunSettings(WatchSettings):
 
 
 class Recipe(
-    RunSettings, ParallelSettings, ComputeSettings, StepSettings, DataSettings, MethodSettings, ModelSettings
+    RunSettings,
+    ParallelSettings,
+    ComputeSettings,
+    StepSettings,
+    DataSettings,
+    ExtensionSettings,
+    MethodSettings,
+    ModelSettings,
 ):
     """What a run is asked to be. docs/settings.md describes each field."""

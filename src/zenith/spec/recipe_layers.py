@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from zenith.spec.errors import InputError
+from zenith.spec.primus import is_primus
 from zenith.spec.recipe import Recipe
 from zenith.spec.recipe_file import read_document
 from zenith.spec.recipe_layouts import LAYOUTS, Block, keyed
@@ -25,10 +26,8 @@ _DISPLACES = {
 
 def read_settings(path: Path, extended_by: tuple[Path, ...] = ()) -> Block:
     """Those of a file in any layout, over those of the files that it extends. Variables stay unexpanded."""
-    document = read_document(path)
+    document, parents = _document_and_parents(path, extended_by)
     try:
-        document = keyed(document)
-        parents = _parents(path, document.pop("extends", None), extended_by)
         own = next(layout for layout in LAYOUTS if layout.recognises(document)).settings(document)
         Recipe(**dict.fromkeys(own.keys() - Recipe.model_fields.keys()))  # names the file with the wrong key
     except InputError as error:
@@ -37,6 +36,25 @@ def read_settings(path: Path, extended_by: tuple[Path, ...] = ()) -> Block:
     for layer in (*(read_settings(parent, (*extended_by, path.resolve())) for parent in parents), own):
         settings = left_by(settings, layer) | merged_into(settings, layer)
     return settings
+
+
+def _document_and_parents(path: Path, extended_by: tuple[Path, ...]) -> tuple[Block, list[Path]]:
+    """Primus recipes merge before they are translated, since one of their keys may depend on another."""
+    document = read_document(path)
+    try:
+        document = keyed(document)
+        parents = _parents(path, document.pop("extends", None), extended_by)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    if not is_primus(document):
+        return document, parents
+    whole: Block = {}
+    others = []
+    for parent in parents:
+        below, its_parents = _document_and_parents(parent, (*extended_by, path.resolve()))
+        whole |= merged_into(whole, below) if is_primus(below) else {}
+        others += its_parents if is_primus(below) else [parent]
+    return whole | merged_into(whole, document), others
 
 
 def left_by(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> Block:

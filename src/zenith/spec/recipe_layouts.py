@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from zenith.spec.errors import InputError, did_you_mean
+from zenith.spec.primus import from_primus, is_primus
 from zenith.spec.recipe import Recipe
 from zenith.spec.variables import expand
 
@@ -88,6 +89,7 @@ def _whole(value: Any) -> Any:
 
 
 LAYOUTS = (
+    RecipeLayout(is_primus, from_primus),
     RecipeLayout(_has_model_or_train, _from_model_and_train),
     RecipeLayout(lambda document: True, dict),  # ours
 )

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from zenith.model.eq_adapter import PREFIX
 from zenith.model.vocabulary import is_hidden_matrix
 from zenith.parallel.engine import Weights
 from zenith.parallel.shares import Share, local_part
 from zenith.spec.recipe import StepSettings
 
 _STATE = "/"  # model.norm.weight/exp_avg
+_EQ_RATE = 1e-3  # at the peak, at least: the EQ heads start from nothing, and a full fine-tune's would not do
 
 
 class _StayInF32(TorchFunctionMode):
@@ -29,16 +31,23 @@ class _StayInF32(TorchFunctionMode):
 class Optimizer:
     def __init__(self, weights: Weights, settings: StepSettings, matmul_dtype: torch.dtype) -> None:
         self._weights, self._shares, self._world = weights.tensors, weights.shares, weights.world
-        self._clip = settings.grad_clip
+        self._running, self._clip = weights.running, settings.grad_clip
         self._by_muon = {  # it needs each matrix whole
             name: share.as_one(self._weights[name])
             for name, share in self._shares.items()
             if settings.optimizer == "muon" and is_hidden_matrix(name, share.whole)
         }
-        others = [x for name, x in self._weights.items() if name not in self._by_muon]
+        by_adamw = {name: x for name, x in self._weights.items() if name not in self._by_muon}
+        others = [x for name, x in by_adamw.items() if not name.startswith(PREFIX)]
+        eq_heads = [x for name, x in by_adamw.items() if name.startswith(PREFIX)]
         groups = [
             {"params": [x for x in others if x.ndim >= 2], "weight_decay": settings.weight_decay},
             {"params": [x for x in others if x.ndim < 2], "weight_decay": 0.0},
+            {
+                "params": eq_heads,
+                "weight_decay": 0.0,
+                "boost": max(1, _EQ_RATE / (settings.learning_rate or 1)),
+            },
         ]
         adamw = torch.optim.AdamW(
             groups, betas=(settings.beta1, settings.beta2), eps=settings.eps, fused=True
@@ -73,7 +82,7 @@ class Optimizer:
             whole.grad = None if gradient is None else self._shares[name].as_one(gradient)
         for rule in self._rules:
             for group in rule.param_groups:
-                group["lr"] = rate
+                group["lr"] = rate * group.get("boost", 1)
             with self._precision():
                 rule.step()
         # The model's bf16 copies go by version, and a fused kernel writes behind autograd's back.
@@ -90,12 +99,16 @@ class Optimizer:
                 yield name, weight, share
                 for key, value in self._state_of[name].items():
                     yield f"{name}{_STATE}{key}", local_part(value), share
+        for name, tensor in self._running.items() if self._world.leads else ():
+            yield name, tensor, Share.all_of(tensor.shape)
 
     @torch.no_grad()
     def restore(self, keys: Iterable[str], read: Callable[[str, Share], Tensor]) -> None:
         """Takes this rank's part of what all ranks saved, under whichever layout."""
         for key in keys:
             name, _, moment = key.partition(_STATE)
+            if name in self._running:
+                self._running[name].copy_(read(name, Share.all_of(self._running[name].shape)))
             if name not in self._weights:
                 continue
             weight, share = self._weights[name], self._shares[name]

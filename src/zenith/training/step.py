@@ -1,6 +1,7 @@
 """One step: its samples in as many passes as they need, then one update."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -35,26 +36,32 @@ def train_step(
     rate: float,
     accepts: Callable[[float, float], bool] = is_finite,
 ) -> StepResult:
-    loss = accumulate_gradients(engine, passes, targets)
+    losses = accumulate_gradients(engine, passes, targets)
+    # Labelled prompts alone have no language loss, so such a step is judged by the others.
+    loss = losses.pop("loss") if targets else sum(losses.values())
     grad_norm = optimizer.clip_gradients()
     applied = accepts(loss, grad_norm)
     if applied:
         optimizer.step(rate)
     optimizer.zero_grad()
-    return StepResult(loss, grad_norm, applied, engine.model.conclude_step(applied))
+    details = losses | engine.conclude_step(applied) | ({} if targets else {"loss": math.nan})
+    return StepResult(loss, grad_norm, applied, details)
 
 
-def accumulate_gradients(engine: Engine, passes: Iterable[MicroBatch], targets: int) -> float:
-    """Every pass is divided by the whole step's targets, so how the step is cut cannot matter."""
-    total = torch.zeros((), device=engine.model.kernels.device)
+def accumulate_gradients(engine: Engine, passes: Iterable[MicroBatch], targets: int) -> dict[str, float]:
+    """Each loss by name. A pass is divided by the whole step's counts, so the cutting cannot matter."""
+    sums: defaultdict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=engine.model.kernels.device))
 
     def objective(batch: MicroBatch) -> Tensor:
-        loss = engine.model.loss(batch) / targets
-        total.add_(loss.detach())
-        return loss
+        language, auxiliary = engine.model.objective(batch)
+        loss = language / max(targets, 1)
+        sums["loss"] += loss.detach()
+        for name, (share, _) in auxiliary.items():
+            sums[name] += share.detach()
+        return sum((weight * share for share, weight in auxiliary.values()), start=loss)
 
     engine.backpropagate(passes, objective)
-    return engine.add_up(total).item()
+    return engine.add_up({name: total.item() for name, total in sums.items()})
 
 
 def passes_of(engine: Engine, samples: Sequence[Sample], seed: int, step: int) -> Iterator[MicroBatch]:

@@ -115,7 +115,7 @@ def test_a_foreign_or_absurd_header_is_refused_at_once(data, cause, tmp_path):
     ("change", "cause"),
     [
         ({"keys": {"general.architecture": "mamba"}}, "architecture mamba"),
-        ({"keys": {"llama.expert_count": 8}}, "llama with experts"),
+        ({"keys": {"llama.expert_count": 8}}, "lacks the key llama.expert_used_count"),
         ({"keys": {"general.type": "adapter"}}, "is a LoRA adapter"),
         ({"keys": {"tokenizer.ggml.model": "bert"}}, "tokenizer of type 'bert'"),
         ({"keys": {"tokenizer.ggml.pre": "novel"}}, "pre-tokenizer 'novel'"),

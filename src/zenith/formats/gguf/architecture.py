@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,8 @@ from zenith.formats.gguf.metadata import Metadata
 from zenith.formats.gguf.rope import read_rope, rope_keys
 from zenith.kernels.quantized import dense
 from zenith.spec.errors import InputError, first_line
-from zenith.spec.shape import context_length_of
+from zenith.spec.families import FAMILIES
+from zenith.spec.shape import context_length_of, shape_of
 
 logger = logging.getLogger(__name__)
 
@@ -24,12 +26,16 @@ _ARCHITECTURES = {
     "qwen2": "qwen2",
     "qwen3": "qwen3",
     "gemma3_text": "gemma3",
+    "mixtral": "llama",
+    "granitemoe": "llama",  # with neutral multipliers it is a Mixtral with attention biases
+    "qwen3_moe": "qwen3moe",
 }
 _FAMILIES = {
     "llama": ("llama", "LlamaForCausalLM"),
     "qwen2": ("qwen2", "Qwen2ForCausalLM"),
     "qwen3": ("qwen3", "Qwen3ForCausalLM"),
     "gemma3": ("gemma3_text", "Gemma3ForCausalLM"),
+    "qwen3moe": ("qwen3_moe", "Qwen3MoeForCausalLM"),
 }
 _SIZES = {
     "block_count": "num_hidden_layers",
@@ -38,6 +44,7 @@ _SIZES = {
     "feed_forward_length": "intermediate_size",
     "attention.head_count": "num_attention_heads",
 }
+_MOST_EXPERTS = 1024
 _GEMMA_27B_LAYERS = 62
 _GEMMA_PERIOD = 6  # every sixth layer attends to everything
 
@@ -102,6 +109,8 @@ def read_config(contents: Contents) -> Config:
     if architecture == "llama":
         config["attention_bias"] = "blk.0.attn_q.bias" in tensors
         config["mlp_bias"] = "blk.0.ffn_up.bias" in tensors
+    if architecture == "qwen3moe" or keys.get("expert_count", int, 0) > 1:
+        config |= _read_experts(keys, config)
     divisors = None
     if ROPE_TENSOR in tensors:
         divisors = dense(tensors[ROPE_TENSOR].read())
@@ -127,7 +136,7 @@ def architecture_keys(config: Config) -> dict[str, Any]:
     fixed: dict[str, Any] = {"hidden_act": "silu"}
     if architecture == "gemma3":
         fixed = {"hidden_activation": "gelu_pytorch_tanh", "attn_logit_softcapping": None}
-    if architecture in ("qwen3", "gemma3"):
+    if architecture in ("qwen3", "qwen3moe", "gemma3"):
         fixed["attention_bias"] = False
     for name, value in fixed.items():
         if config.get(name) not in (None, value):
@@ -139,6 +148,7 @@ def architecture_keys(config: Config) -> dict[str, Any]:
         and config["head_dim"] * config["num_attention_heads"] != config["hidden_size"]
     ):
         raise InputError("llama.cpp's qwen2 needs heads that add up to the hidden size")
+    keys |= _expert_keys(config) if "num_experts_per_tok" in config else {}
     keys |= rope_keys(rope, config["max_position_embeddings"])
     keys |= _gemma_keys(config) if architecture == "gemma3" else _context_within_window(config)
     return {"general.architecture": architecture} | {f"{architecture}.{key}": keys[key] for key in keys}
@@ -155,13 +165,46 @@ def _readable_architecture(metadata: Metadata) -> str:
             f"{metadata.source} is a LoRA adapter, not a model. Name its run or PEFT folder instead."
         )
     architecture = metadata.get("general.architecture", str)
-    experts = metadata.get(f"{architecture}.expert_count", int, 0) > 1
-    if architecture not in _FAMILIES or experts:
+    if architecture not in _FAMILIES:
         raise InputError(
-            f"{metadata.source} has the architecture {architecture}{' with experts' * experts}. From GGUF, "
-            f"Zenith reads dense {', '.join(_FAMILIES)}. Use the model's Hugging Face version as the base."
+            f"{metadata.source} has the architecture {architecture}. From GGUF, Zenith reads "
+            f"{', '.join(_FAMILIES)}. Use the model's Hugging Face version as the base."
         )
     return architecture
+
+
+def _read_experts(keys: Metadata, config: Config) -> dict[str, Any]:
+    count, top_k = keys.size("expert_count"), keys.size("expert_used_count")
+    if count > _MOST_EXPERTS or config["model_type"] not in ("llama", "qwen3_moe"):
+        raise keys.wrong("expert_count")
+    if top_k > count:
+        raise keys.wrong("expert_used_count")
+    own: dict[str, Any]
+    if config["model_type"] == "qwen3_moe":
+        width = keys.size("expert_feed_forward_length", config["intermediate_size"] // top_k)
+        family, own = "qwen3_moe", {"moe_intermediate_size": width, "norm_topk_prob": True}
+    elif config["attention_bias"]:
+        family, own = "granitemoe", {"attention_multiplier": config["head_dim"] ** -0.5}
+    else:
+        family, own = "mixtral", {}
+    names = {"model_type": family, "architectures": [FAMILIES[family].architecture]}
+    counted_as = "num_experts" if family == "qwen3_moe" else "num_local_experts"
+    return names | own | {counted_as: count, "num_experts_per_tok": top_k}
+
+
+def _expert_keys(config: Config) -> dict[str, Any]:
+    shape = shape_of(config)
+    if not (shape and shape.experts and math.isclose(shape.attention_scale, shape.head_dim**-0.5)):
+        raise InputError(f"Zenith writes GGUF for a {config['model_type']} only without scales of its own")
+    if not shape.experts.renormalised:
+        raise InputError("llama.cpp's qwen3moe always renormalises its top k, and norm_topk_prob is off")
+    if not all(layer.routed for layer in shape.layers):
+        raise InputError("llama.cpp's qwen3moe has experts in every layer")
+    return {
+        "expert_count": shape.experts.count,
+        "expert_used_count": shape.experts.top_k,
+        "expert_feed_forward_length": shape.experts.width,
+    }
 
 
 def _read_gemma(keys: Metadata, config: Config) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import struct
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -71,6 +71,11 @@ class StoredTensor:
             blocks = torch.frombuffer(self.mapping, dtype=torch.uint8, count=size, offset=self.start)
         matrix = QuantizedTensor(blocks.view(prod(self.shape[:-1]), -1), self.kind, gather=self._gather)
         return matrix if len(self.shape) == 2 else matrix.dequantize().view(self.shape)
+
+    def part(self, index: int) -> "StoredTensor":
+        """One expert's matrix."""
+        size = byte_size(self.shape[1:], self.kind)
+        return replace(self, shape=self.shape[1:], start=self.start + index * size)
 
     def _gather(self, rows: list[int]) -> Tensor:
         size = byte_size(self.shape[1:], self.kind)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from math import sqrt
 
 import torch
@@ -9,6 +10,9 @@ from torch import Tensor
 
 from zenith.formats.gguf.architecture import Config, architecture_of, query_scalar
 from zenith.kernels.quantized import QuantizedTensor, Weight, dense
+from zenith.spec.shape import ExpertShape, shape_of
+
+ROUTER = "ffn_gate_inp.weight"
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,12 @@ class Place:
     paired_heads: int = 0
     # Gemma's norms hold `weight - 1` in transformers. A gain stands in for a scale that GGUF has no key for.
     norm_gain: float | None = None
+    # All of a layer's experts are one tensor of [experts, *shape]: this one's index, and their number.
+    expert: tuple[int, int] | None = None
+
+    @property
+    def gguf_shape(self) -> tuple[int, ...]:
+        return self.shape if self.expert is None else (self.expert[1], *self.shape)
 
     def to_gguf(self, weight: Weight) -> Weight:
         if self.norm_gain is not None:
@@ -46,36 +56,50 @@ def places(config: Config) -> list[Place]:
     """Every tensor that a model with this completed config has."""
     gain = 1.0 if architecture_of(config) == "gemma3" else None
     table = (config["vocab_size"], config["hidden_size"])
+    shape = shape_of(config) if "num_experts_per_tok" in config else None
+    layers = [
+        _layer(config, layer, shape.experts if shape else None)
+        for layer in range(config["num_hidden_layers"])
+    ]
     return [
         Place("model.embed_tokens.weight", "token_embd.weight", table),
-        *(place for layer in range(config["num_hidden_layers"]) for place in _layer(config, layer)),
+        *(place for layer in layers for place in layer),
         Place("model.norm.weight", "output_norm.weight", table[1:], norm_gain=gain),
         *([] if config["tie_word_embeddings"] else [Place("lm_head.weight", "output.weight", table)]),
     ]
 
 
-def _layer(config: Config, layer: int) -> Iterator[Place]:
+def _layer(config: Config, layer: int, experts: ExpertShape | None) -> Iterator[Place]:
     architecture = architecture_of(config)
     llama, gemma = architecture == "llama", architecture == "gemma3"
     width, inner, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
-    attention_bias = config["model_type"] == "llama" and config.get("attention_bias")
+    attention_bias = config["model_type"] in ("llama", "granitemoe") and config.get("attention_bias")
     mlp_bias = config["model_type"] == "llama" and config.get("mlp_bias")
     qkv_bias = attention_bias or architecture == "qwen2"
     ours, theirs = f"model.layers.{layer}", f"blk.{layer}"
+    inner = experts.width if experts else inner
+    mlp = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
 
     for name, gguf_name, shape, paired_heads, bias in (
         ("self_attn.q_proj", "attn_q", (heads * head, width), heads * llama, qkv_bias),
         ("self_attn.k_proj", "attn_k", (kv_heads * head, width), kv_heads * llama, qkv_bias),
         ("self_attn.v_proj", "attn_v", (kv_heads * head, width), 0, qkv_bias),
         ("self_attn.o_proj", "attn_output", (width, heads * head), 0, attention_bias),
-        ("mlp.gate_proj", "ffn_gate", (inner, width), 0, mlp_bias),
-        ("mlp.up_proj", "ffn_up", (inner, width), 0, mlp_bias),
-        ("mlp.down_proj", "ffn_down", (width, inner), 0, mlp_bias),
+        *(
+            (f"mlp.{part}_proj", f"ffn_{part}", size, 0, mlp_bias)
+            for part, size in mlp.items()
+            if not experts
+        ),
     ):
         yield Place(f"{ours}.{name}.weight", f"{theirs}.{gguf_name}.weight", shape, paired_heads)
         if bias:
             yield Place(f"{ours}.{name}.bias", f"{theirs}.{gguf_name}.bias", shape[:1], paired_heads)
+    if experts:
+        yield Place(f"{ours}.mlp.gate.weight", f"{theirs}.{ROUTER}", (experts.count, width))
+        for (part, size), index in product(mlp.items(), range(experts.count)):
+            name = f"{ours}.mlp.experts.{index}.{part}_proj.weight"
+            yield Place(name, f"{theirs}.ffn_{part}_exps.weight", size, expert=(index, experts.count))
 
     def norm(name: str, gguf_name: str, size: int, gain: float = 1.0) -> Place:
         return Place(
@@ -84,7 +108,7 @@ def _layer(config: Config, layer: int) -> Iterator[Place]:
 
     yield norm("input_layernorm", "attn_norm", width)
     yield norm("post_attention_layernorm", "post_attention_norm" if gemma else "ffn_norm", width)
-    if gemma or architecture == "qwen3":
+    if gemma or architecture in ("qwen3", "qwen3moe"):
         query_gain = sqrt(query_scalar(config) / config["query_pre_attn_scalar"]) if gemma else 1.0
         yield norm("self_attn.q_norm", "attn_q_norm", head, query_gain)
         yield norm("self_attn.k_norm", "attn_k_norm", head)

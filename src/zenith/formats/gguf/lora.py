@@ -17,6 +17,7 @@ from zenith.kernels.quantized import dense
 from zenith.model.adapter import Adapter
 from zenith.spec.errors import InputError
 from zenith.spec.exports import Quant
+from zenith.spec.shape import is_of_expert
 
 _EMBEDDING = "model.embed_tokens"
 
@@ -25,6 +26,8 @@ def write_lora(plan: GgufPlan, path: Path, quant: Quant) -> None:
     model, adapter = plan.model, plan.model.adapter
     assert adapter is not None
     layers = sorted({*adapter.factors, *adapter.token_rows})
+    if any(map(is_of_expert, layers)):
+        raise InputError("Zenith writes no adapter file for experts. Export the model with --to gguf.")
     if plan.config["tie_word_embeddings"] and {_EMBEDDING, "lm_head"} & set(layers):
         raise InputError(
             "The adapter changes an embedding that is also the head, which llama.cpp cannot apply to a base. "

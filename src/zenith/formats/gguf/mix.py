@@ -4,7 +4,7 @@ from gguf import GGMLQuantizationType as Kind
 from gguf import LlamaFileType
 
 from zenith.formats.gguf.architecture import Config
-from zenith.formats.gguf.layout import Place
+from zenith.formats.gguf.layout import ROUTER, Place
 from zenith.kernels.quantized import fits
 from zenith.spec.exports import Quant
 
@@ -22,7 +22,7 @@ _FOR_SHORT_ROWS = {Kind.Q4_K: Kind.Q5_0, Kind.Q5_K: Kind.Q5_1, Kind.Q6_K: Kind.Q
 
 
 def tensor_kind(place: Place, quant: Quant, config: Config) -> Kind:
-    if len(place.shape) == 1:
+    if len(place.shape) == 1 or place.gguf_name.endswith(ROUTER):
         return Kind.F32
     wanted = _wanted(place.gguf_name, quant, config)
     choices = (wanted, _FOR_SHORT_ROWS.get(wanted, Kind.F16), Kind.F16)
@@ -35,7 +35,12 @@ def _wanted(name: str, quant: Quant, config: Config) -> Kind:
         return usual
     if name == ("token_embd.weight" if config["tie_word_embeddings"] else "output.weight"):
         return Kind.Q6_K
-    if usual == Kind.Q4_0 or not name.endswith(("attn_v.weight", "ffn_down.weight")):
+    if 8 in (config.get("num_local_experts"), config.get("num_experts")):  # attention is then little of it
+        if name.endswith(("attn_k.weight", "attn_v.weight")):
+            return Kind.Q8_0
+        if name.endswith("attn_output.weight") and usual == Kind.Q4_K:
+            return Kind.Q5_K
+    if usual == Kind.Q4_0 or not name.endswith(("attn_v.weight", "ffn_down.weight", "ffn_down_exps.weight")):
         return usual
     layer, layers = int(name.split(".")[1]), config["num_hidden_layers"]
     if not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2:

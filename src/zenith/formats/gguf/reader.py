@@ -43,7 +43,9 @@ def read_gguf(path: Path) -> StoredModel:
     generation = _generation_config(contents.metadata, tokenizer)
 
     def read(name: str) -> Weight:
-        return layout[name].from_gguf(contents.tensors[layout[name].gguf_name].read())
+        place = layout[name]
+        tensor = contents.tensors[place.gguf_name]
+        return place.from_gguf((tensor.part(place.expert[0]) if place.expert else tensor).read())
 
     token_ids = {key: generation.get(key) for key in ("bos_token_id", "eos_token_id")}
     return StoredModel(
@@ -62,11 +64,11 @@ def _check_tensors(contents: Contents, layout: list[Place]) -> None:
     source = contents.metadata.source
     for place in layout:
         stored = contents.tensors.get(place.gguf_name)
-        if stored is None or stored.shape != place.shape:
+        if stored is None or stored.shape != place.gguf_shape:
             found = "is missing" if stored is None else f"has the shape {list(stored.shape)}"
             raise InputError(
-                f"{source}: tensor {place.gguf_name} {found}, and the header implies {list(place.shape)}. "
-                "Download or convert the model again."
+                f"{source}: tensor {place.gguf_name} {found}, and the header implies "
+                f"{list(place.gguf_shape)}. Download or convert the model again."
             )
     extra = contents.tensors.keys() - {place.gguf_name for place in layout} - {ROPE_TENSOR}
     if unknown := sorted(name for name in extra if not name.startswith(_VISION)):

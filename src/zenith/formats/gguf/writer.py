@@ -1,11 +1,13 @@
 """A model as one GGUF file, written a tensor at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 import gguf
+import torch
 from gguf import GGMLQuantizationType as Kind
 from gguf import GGUFValue, GGUFValueType
 
@@ -18,7 +20,7 @@ from zenith.formats.gguf.reader import GENERATION_KEYS
 from zenith.formats.gguf.rope import rope_divisors
 from zenith.formats.gguf.tokenizer_out import tokenizer_metadata
 from zenith.formats.stored import StoredModel, stop_ids
-from zenith.kernels.quantized import QuantizedTensor, Weight
+from zenith.kernels.quantized import QuantizedTensor, Weight, dense
 from zenith.spec.errors import InputError
 from zenith.spec.exports import Quant
 
@@ -71,10 +73,11 @@ class GgufPlan:
         return self.metadata.get("general.file_type") == GGUFValue(FILE_TYPES[quant][0], GGUFValueType.UINT32)
 
     def _tensors(self, quant: Quant | None) -> list[PlannedTensor]:
-        tensors = [
-            PlannedTensor(place.gguf_name, place.shape, self._kind(place, quant), partial(self._read, place))
-            for place in places(self.config)
-        ]
+        tensors = []
+        for name, group in groupby(places(self.config), key=lambda place: place.gguf_name):
+            first, *_ = parts = list(group)
+            read = partial(self._read_together, parts)
+            tensors.append(PlannedTensor(name, first.gguf_shape, self._kind(first, quant), read))
         divisors = rope_divisors(global_rope(self.config), self.config["head_dim"])
         if divisors is not None:
             tensors.append(PlannedTensor(ROPE_TENSOR, tuple(divisors.shape), Kind.F32, divisors.clone))
@@ -87,6 +90,16 @@ class GgufPlan:
         if isinstance(weight, QuantizedTensor):
             return weight.kind
         return next(kind for kind, dtype in FLOATS.items() if dtype == weight.dtype)
+
+    def _read_together(self, parts: Sequence[Place]) -> Weight:
+        """A layer's experts, one below another."""
+        first, *others = weights = [self._read(place) for place in parts]
+        if not others:
+            return first
+        blocks = [weight for weight in weights if isinstance(weight, QuantizedTensor)]
+        if len(blocks) == len(weights):
+            return QuantizedTensor(torch.cat([each.packed() for each in blocks]), blocks[0].kind)
+        return torch.cat([dense(weight) for weight in weights])
 
     def _read(self, place: Place) -> Weight:
         return place.to_gguf(self.model.weights[place.name])

@@ -1,0 +1,53 @@
+"""A dense model as a mixture of experts that computes the same, and shared experts as separate ones."""
+
+from dataclasses import replace
+
+import torch
+
+from zenith.formats.architecture import drawn, weight_shapes
+from zenith.formats.stored import LazyWeights, StoredModel
+from zenith.kernels.quantized import Weight
+from zenith.spec.shape import ROUTER, SHARED_EXPERTS, shape_of, shares_experts, without_expert
+from zenith.spec.upcycling import with_experts
+
+_ROUTER_DEVIATION = 0.02
+
+
+def upcycled(base: StoredModel, count: int, top_k: int, *, shared: bool, seed: int) -> StoredModel:
+    """Each expert is the layer's MLP, or with `shared` has no weights yet. The routers are random."""
+    config = with_experts(base.config, count, top_k, shared=shared)
+    shape = shape_of(config)
+    assert shape is not None
+
+    def shapes() -> dict[str, tuple[int, ...]]:
+        """As the base has them, so that one which contradicts its config is still found out."""
+        return {
+            name: size if _is_new(name, base) else base.weights.shapes[without_expert(name)]
+            for name, size in weight_shapes(shape).items()
+            if _is_new(name, base) or without_expert(name) in base.weights
+        }
+
+    def read(name: str) -> Weight:
+        if not _is_new(name, base):
+            return base.weights[without_expert(name)]
+        size = weights.shapes[name]
+        return torch.zeros(size) if len(size) == 1 else drawn(name, size, _ROUTER_DEVIATION, seed)
+
+    weights = LazyWeights(shapes, read)
+    return replace(base, config=config, weights=weights)
+
+
+def with_separate_experts(stored: StoredModel) -> StoredModel:
+    """Where the experts share one MLP, each gets a copy, into which its adapter can be merged."""
+    if not shares_experts(stored.config):
+        return stored
+    config = {key: value for key, value in stored.config.items() if key != SHARED_EXPERTS}
+    shape = shape_of(config)
+    assert shape is not None
+    weights = LazyWeights(lambda: weight_shapes(shape), lambda name: stored.weights[without_expert(name)])
+    return replace(stored, config=config, weights=weights)
+
+
+def _is_new(name: str, base: StoredModel) -> bool:
+    """A router; or the bias of attention's output, which granitemoe has and Qwen2 lacks."""
+    return name.endswith((ROUTER, ".o_proj.bias")) and name not in base.weights
