@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint test-xla
 
 setup: .venv/.installed
 
@@ -16,6 +16,18 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest
+
+# torch-xla needs an older torch, so it has an environment of its own: 7 GB.
+.venv-xla/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-xla
+	grep -v '^torch==' constraints.txt > .venv-xla/constraints.txt
+	$(PYTHON) -c 'import tomllib; print(*(x for x in tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"] if not x.startswith("torch>")), sep="\n")' > .venv-xla/requirements.txt
+	.venv-xla/bin/pip install --quiet --constraint .venv-xla/constraints.txt --requirement .venv-xla/requirements.txt torch==2.9.0 torch-xla==2.9.0 pytest
+	.venv-xla/bin/pip install --quiet --no-deps --editable .
+	@touch $@
+
+test-xla: .venv-xla/.installed
+	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/pytest tests/parallel/xla_checks.py
 
 lint: setup
 	$(BIN)/ruff check

@@ -3,7 +3,7 @@
     python benchmarks/extensions.py --data FOLDER [--checks upcycling emotion parity cold gsm8k]
 
 FOLDER holds WikiText-2's wiki.test.raw and wiki.valid.raw, gsm8k_train.jsonl, and GoEmotions'
-goemotions_dev.tsv, goemotions_test.tsv and goemotions_emotions.txt. `upcycling` needs llama-perplexity on PATH.
+goemotions_dev.tsv, goemotions_test.tsv and goemotions_emotions.txt. `upcycling` runs llama-perplexity.
 """
 
 import argparse

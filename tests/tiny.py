@@ -79,14 +79,12 @@ def save_tiny(folder, model_type, chat=True, shard_size="1GB", **changes):
         for weight in model.parameters():
             if weight.ndim == 1:  # norms and biases start as ones and zeros, which would hide a mistake
                 weight += 0.2 * torch.randn_like(weight)
-        for (
-            name,
-            weight,
-        ) in model.state_dict().items():  # ZAYA's routers would all choose alike, and never skip
+        for name, weight in model.state_dict().items():  # ZAYA's routers start alike for all tokens
             if name.endswith("balancing_biases"):
                 weight.normal_(std=0.02)
             elif "router_mlp" in name and weight.ndim == 2:
                 weight *= 4
+                weight -= weight.mean(1, keepdim=True)
     model.save_pretrained(folder, max_shard_size=shard_size)
     tiny_tokenizer(chat).save_pretrained(folder)
     return folder

@@ -19,9 +19,9 @@ from zenith.corpus.loading import load_corpus
 from zenith.formats.source import open_model
 from zenith.model.batch import PassLimit
 from zenith.model.eq_adapter import EqAdapter, new_heads
+from zenith.parallel.engine import Engine
 from zenith.spec.data_settings import DataSettings
 from zenith.spec.sample import NO_EMOTION, emotion_key
-from zenith.parallel.engine import Engine
 from zenith.training.step import accumulate_gradients
 
 CPU = torch.device("cpu")

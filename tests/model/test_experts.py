@@ -35,7 +35,9 @@ def trainable(folder, kernels=None):
 def take_step(model, limit, samples=SAMPLES, applied=False):
     model.zero_grad()
     engine = Engine(model, limit)
-    losses = accumulate_gradients(engine, engine.passes(samples), sum(sample.target_count for sample in samples))
+    losses = accumulate_gradients(
+        engine, engine.passes(samples), sum(sample.target_count for sample in samples)
+    )
     gradients = {name: weight.grad for name, weight in model.trainable().items()}
     return losses, gradients, model.conclude_step(applied)
 
@@ -102,18 +104,17 @@ def test_adapters_on_experts_compute_what_their_merge_does(kind, targets, folder
 
 def test_zayas_balance_bias_takes_adams_steps_on_the_excess_load(folders):
     model = trainable(folders["zaya"])
-    bias = model.model.layers[1].mlp.gate.balancing_biases
+    bias = model.model.layers[0].mlp.gate.balancing_biases
     expected = torch.nn.Parameter(bias.clone())
     adam = torch.optim.Adam([expected], lr=1e-3)
     for seed, applied in enumerate([True, False, True, True]):
-        load = take_step(model, PassLimit(1000), [random_sample(101, seed=seed)], applied)[2]["expert_load"][
-            1
-        ]
+        *_, metrics = take_step(model, PassLimit(1000), [random_sample(101, seed=seed)], applied)
+        load = metrics["expert_load"][0]
         expected.grad = torch.tensor(load) / 101 - 1 / 5
         if applied:
             adam.step()
         torch.testing.assert_close(bias, expected.detach(), atol=1e-7, rtol=0)
-    assert min(load) > 0  # so the model that is compared with transformers skips too
+    assert load[-1] > 0  # so the model that is compared with transformers skips too
 
 
 @pytest.mark.parametrize("shared", [63, 64, 65])

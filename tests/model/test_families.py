@@ -109,13 +109,19 @@ def test_loss_and_gradients_match_transformers(folder, precision, tolerance, rec
     assert loss.item() == pytest.approx(expected.item(), rel=tolerance / 10)
     assert ours.target_losses(batch_of(*samples)).sum().item() == pytest.approx(loss.item(), rel=1e-5)
     gradients = fused({name: weight.grad for name, weight in ours.trainable().items()})
-    their_gradients = {name: weight.grad for name, weight in theirs.named_parameters()}
-    if any("experts" in name for name in gradients) and precision == "bf16":
-        tolerance *= 4  # rounding sends a few tokens to other experts
-    assert len(gradients) == len(their_gradients)
-    for name, gradient in their_gradients.items():
-        name = name.replace("block_sparse_moe", "mlp").replace("mlp.router", "mlp.gate")
-        assert (gradients[name] - gradient).norm() <= tolerance * max(gradient.norm(), 1), name
+    pairs = {
+        name: (gradients.pop(name.replace("block_sparse_moe", "mlp").replace(".router.", ".gate.")), x.grad)
+        for name, x in theirs.named_parameters()
+    }
+    assert not gradients
+    if precision == "bf16" and any("experts" in name for name in pairs):
+        # Rounding sends a few tokens to other experts, which changes a router's own gradient entirely.
+        pairs = {
+            "all": [torch.cat([x.flatten() for x in side]) for side in zip(*pairs.values(), strict=True)]
+        }
+        tolerance *= 2
+    for name, (gradient, reference) in pairs.items():
+        assert (gradient - reference).norm() <= tolerance * max(reference.norm(), 1), name
 
 
 def test_reading_with_a_cache_matches_transformers(folder):

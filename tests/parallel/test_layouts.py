@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import zenith
 from ranks import train_on
@@ -71,11 +72,18 @@ def alone(tmp_path_factory):
     return run
 
 
+def results_of(recipe):
+    """The final model, the adapter and the EQ heads, whichever the run has."""
+    run = Path(recipe.output_dir)
+    assert (files := [*run.glob("*/*.safetensors"), *run.glob("*.safetensors")])
+    return {file.relative_to(run): load_file(file) for file in files}
+
+
 def assert_same(one, other):
     for ours, theirs in zip(metrics_of(one), metrics_of(other), strict=True):
         assert ours.pop("expert_load", None) == theirs.pop("expert_load", None)
         assert ours == pytest.approx(theirs, abs=1e-4)
-    torch.testing.assert_close(final_weights(one), final_weights(other), atol=1e-4, rtol=0)
+    torch.testing.assert_close(results_of(one), results_of(other), atol=1e-4, rtol=0)
 
 
 def check(alone, case, kinds, tmp_path, ranks=None):

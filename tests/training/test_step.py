@@ -36,7 +36,9 @@ def gradients(model, limit, step=1):
     model.zero_grad()
     engine = Engine(model, limit)
     loss = accumulate_gradients(engine, passes_of(engine, UNEVEN, 0, step), targets_in(UNEVEN))
-    return {"loss": torch.tensor(loss["loss"])} | {name: weight.grad for name, weight in model.trainable().items()}
+    return {"loss": torch.tensor(loss["loss"])} | {
+        name: weight.grad for name, weight in model.trainable().items()
+    }
 
 
 def test_a_step_is_the_mean_over_all_its_targets_however_it_is_cut(tiny_llama):

@@ -12,10 +12,10 @@ from zenith.formats.loading import load_model
 from zenith.formats.source import open_model
 from zenith.formats.stored import stop_ids
 from zenith.inference.feelings import Feeling, feelings_in
-from zenith.parallel.engine import Engine
 from zenith.inference.generation import Decoding, generate, stream_text
 from zenith.kernels.devices import choose_kernels
 from zenith.model.language_model import Memory
+from zenith.parallel.engine import Engine
 from zenith.spec.chat_settings import ChatSettings
 from zenith.spec.errors import InputError
 from zenith.spec.recipe import Device, Precision

@@ -124,12 +124,12 @@ def _check_fp8(device: torch.device) -> None:
 
 def _has_fp8(device: torch.device) -> bool:
     first = (9, 4) if torch.version.hip else (8, 9)
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= first
+    return bool(device.type == "cuda" and torch.cuda.get_device_capability(device) >= first)
 
 
 def _has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     if device.type == "mps":
         return bool(torch.backends.mps.is_macos_or_newer(14, 0))
     # oneDNN also says yes where it would emulate bf16 on older AVX-512, more slowly than f32.

@@ -76,7 +76,7 @@ class EqAdapter(nn.Module):
             level_logits, levels.nan_to_num(), reduction="none"
         )
         losses = of_emotions / max(batch.totals.emotions, 1) + of_levels / max(batch.totals.frustrations, 1)
-        return (losses[batch.owners] * _prompt_shares(batch)).sum()  # by token, so a sample may be split
+        return torch.dot(losses[batch.owners], _prompt_shares(batch))  # by token, so a sample may be split
 
 
 def _prompt_shares(batch: MicroBatch) -> Tensor:

@@ -148,7 +148,7 @@ class SkippingRouter(Router):
         self._updates += 1
         self._moments.lerp_(torch.stack([excess, excess**2]), 1 - betas)
         mean, square = self._moments / (1 - betas**self._updates)
-        self.balancing_biases -= _BALANCE_RATE * mean / (square.sqrt() + _EPS)
+        self.balancing_biases.addcdiv_(mean, square.sqrt() + _EPS, value=-_BALANCE_RATE)
 
     def running_state(self) -> dict[str, Tensor]:
         """Nothing under an adapter, which has to work on the base as it is."""

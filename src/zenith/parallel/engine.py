@@ -24,7 +24,9 @@ class Weights:
     tensors: dict[str, Tensor]
     shares: dict[str, Share]
     world: World
-    running: dict[str, Tensor] = field(default_factory=dict)  # which the model moves itself, alike on all ranks
+    running: dict[str, Tensor] = field(
+        default_factory=dict
+    )  # which the model moves itself, alike on all ranks
 
     @classmethod
     def whole(cls, tensors: dict[str, Tensor]) -> "Weights":
@@ -37,7 +39,9 @@ class Engine:
     ) -> None:
         limit = limit or PassLimit(tokens_per_pass(model.kernels.device))
         self.model, self.limit = model, replace(limit, samples=model.samples_per_pass or limit.samples)
-        self.weights = replace(weights or Weights.whole(dict(model.trainable())), running=model.running_state())
+        self.weights = replace(
+            weights or Weights.whole(dict(model.trainable())), running=model.running_state()
+        )
 
     @property
     def world(self) -> World:

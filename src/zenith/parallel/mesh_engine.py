@@ -86,7 +86,9 @@ class MeshEngine(Engine):
             sum_gradients([tensors[name] for name in names], axis)
 
     def add_up(self, counted: Mapping[str, float]) -> dict[str, float]:
-        parts = self.world.gather(counted if self._mesh.tensor.index == 0 else {})  # the others count the same
+        parts = self.world.gather(
+            counted if self._mesh.tensor.index == 0 else {}
+        )  # the others count the same
         return {name: sum(part.get(name, 0) for part in parts) for part in parts for name in part}
 
     def conclude_step(self, applied: bool) -> dict[str, Any]:

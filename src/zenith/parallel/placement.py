@@ -57,7 +57,9 @@ class Placement:
         is_first = mesh.tensor.index == 0 or bool(share.cuts)
 
         part: Weight
-        if self.sharding and (hollow.is_meta or isinstance(owner, LoRA)):  # the rest is too small to be worth it
+        if self.sharding and (
+            hollow.is_meta or isinstance(owner, LoRA)
+        ):  # the rest is too small to be worth it
             share, part = (
                 share.cut(0, mesh.copies, mesh.of_weights),
                 self.sharding.placeholder(source, hollow),

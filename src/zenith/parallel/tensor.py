@@ -41,7 +41,9 @@ def divide(model: Decoder, axis: Axis) -> Division:
                 if isinstance(layer, Linear):
                     _divide_linear(layer, int(name.endswith(_OUT_OF_THE_MODULE)), axis, division)
             # A router is called by the block, so all ranks do all of its work.
-            division.summed |= {id(x) for name, x in module.named_parameters() if not name.startswith("gate.")}
+            division.summed |= {
+                id(x) for name, x in module.named_parameters() if not name.startswith("gate.")
+            }
     for name, table in model.token_tables().items():
         model.set_submodule(
             name, TableShare(model.kernels, cast(TokenTable, table), model.shape.vocab_size, axis)

@@ -152,7 +152,7 @@ def _architecture(trainer: Block, keys: Block) -> Block:
 
 
 def _data(keys: Block) -> Block:
-    settings = {}
+    settings: Block = {}
     for theirs, ours in () if _value(keys, "mock_data") else _DATA.items():
         paths = keys.get(theirs, [])
         paths = paths if isinstance(paths, list) else expand(str(paths), theirs).split()

@@ -10,7 +10,7 @@ from zenith.spec.primus import is_primus
 from zenith.spec.recipe import Recipe
 from zenith.spec.recipe_file import read_document
 from zenith.spec.recipe_layouts import LAYOUTS, Block, keyed
-from zenith.spec.variables import VARIABLE, expand
+from zenith.spec.variables import MAY_NAME_SECRETS, VARIABLE, expand
 
 # Where an upper layer sets one of these, what a lower one says of the same thing in other words gives way.
 _DISPLACES = {
@@ -85,8 +85,8 @@ def merged_into(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> Block:
 
 
 def expanded(settings: Mapping[str, Any]) -> Block:
-    """Without the nulls, which ask for the default. `env` is left as written, since it may name secrets."""
-    values = {name: value if name == "env" else _expanded(value, name) for name, value in settings.items()}
+    """Without the nulls, which ask for the default. What may name secrets is left as written."""
+    values = {name: x if name in MAY_NAME_SECRETS else _expanded(x, name) for name, x in settings.items()}
     return {name: value for name, value in values.items() if value is not None}
 
 
