@@ -122,6 +122,21 @@ def test_a_new_model_gets_experts_that_differ_from_the_start(tmp_path):
     assert (first - second).std() == pytest.approx(0.02 * math.sqrt(2), rel=0.1)
 
 
+def test_a_new_zaya_routes_by_the_token_and_not_by_its_balance_bias_alone(tmp_path):
+    settings = {
+        "mock_data": True,
+        "max_seq_length": 64,
+        "global_batch_size": 2,
+        "max_steps": 6,
+        "learning_rate": 1e-5,
+    }
+    zenith.train(
+        recipe := zenith.Recipe(architecture="zaya1-7m", output_dir=tmp_path, device="cpu", **settings)
+    )
+    layers = [layer for row in metrics_of(recipe) for layer in row["expert_load"]]
+    assert min(np.count_nonzero(layers, axis=1)) >= 6  # of 16; by the bias alone it is 1 or 2
+
+
 def test_zaya_resumes_exactly_with_its_balance_bias(tmp_path):
     sizes = {"extends": "zaya1-7m", "num_hidden_layers": 2, "num_experts": 4, "vocab_size": 300}
     recipe = zenith.Recipe(architecture=sizes, mock_data=True, max_seq_length=16, max_steps=5, device="cpu")

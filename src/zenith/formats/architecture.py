@@ -133,6 +133,10 @@ def _our_weights(shape: ModelShape, deviation: float, seed: int) -> LazyWeights:
             return torch.tensor([0.0] * (shapes[name][0] - 1) + [-1.0])
         if len(shapes[name]) == 1:
             return torch.full(shapes[name], 0.0 if name.endswith("bias") else 1 - shape.family.norm_offset)
+        if ".router_mlp." in name:
+            # Three narrow layers at the usual size score all tokens so alike that the balance bias alone
+            # chooses, and sends a whole step to one expert.
+            return drawn(name, shapes[name], 1 / math.sqrt(shapes[name][1]), seed)
         narrowing = math.sqrt(2 * len(shape.layers)) if without_expert(name).endswith(_INTO_THE_STREAM) else 1
         return drawn(name, shapes[name], deviation / narrowing, seed)
 
