@@ -8,7 +8,6 @@ goemotions_dev.tsv, goemotions_test.tsv and goemotions_emotions.txt. `upcycling`
 
 import argparse
 import json
-import logging
 import math
 import re
 import statistics
@@ -41,13 +40,17 @@ def upcycling(data: Path, scratch: Path) -> None:
         mixed_precision="f32",
     )
     before = zenith.train(dense.but(output_dir=scratch / "dense", max_steps=1, keep="last"))
-    moe = zenith.train(dense.but(output_dir=run, use_moe=True, num_experts=8, moe_top_k=2))
+    moe = zenith.train(upcycled := dense.but(output_dir=run, use_moe=True, num_experts=8, moe_top_k=2))
     print(
         f"held-out loss: dense {before.eval_loss_before:.6f}, upcycled {moe.eval_loss_before:.6f}, "
         f"then {moe.eval_loss_after:.4f} ({moe.verdict})"
     )
-    for name, summary in (("dense", before), ("upcycled", moe)):
-        print(f"{name}: peak memory {summary.peak_memory_bytes / 1e9:.2f} GB so far in this process")
+    for name, recipe in (("dense", dense), ("upcycled", upcycled)):
+        plan = zenith.plan(recipe.but(device="cpu"), hardware="16GB")
+        print(
+            f"{name}: {plan.trainable_parameters:,} weights train, in {plan.memory_bytes / 1e9:.2f} GB by plan"
+        )
+    print(f"peak memory of the two runs: {moe.peak_memory_bytes / 1e9:.2f} GB")
     print(f"cosine between two experts' changes of up_proj: {_likeness(run / 'adapter')}")
     zenith.export(run, to="gguf", output=gguf, quant="f16")
     ours = zenith.evaluate(run, perplexity=text, max_seq_length=512, limit=4, mixed_precision="f32")
@@ -159,7 +162,6 @@ if __name__ == "__main__":
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--checks", nargs="+", choices=CHECKS, default=list(CHECKS))
     options = parser.parse_args()
-    logging.basicConfig(level=logging.WARNING, format="%(message)s")
     for check in options.checks:
         with tempfile.TemporaryDirectory() as folder:
             CHECKS[check](options.data, Path(folder))
