@@ -68,11 +68,12 @@ def test_it_trains_a_small_zaya_from_cold(shared_recipe, precision, tmp_path):
         *(("mi355x-bf16", 1), ("mi355x-fp8", 1)),
     ],
 )
-def test_each_zaya_recipe_plans_a_pass_a_step_on_eight_of_its_gpus(name, batch):
+def test_each_zaya_recipe_plans_a_pass_a_step_on_eight_of_its_gpus(name, batch, caplog):
     recipe, (gpu, precision) = load_recipe(ROOT / "recipes" / "zaya1" / f"{name}.yaml"), name.split("-")
     plan = zenith.plan(recipe, hardware=gpu, devices=8)
     assert (recipe.mixed_precision, plan.parameters, plan.steps) == (precision, 8_840_488_784, 30)
     assert (plan.batch_size, plan.gradient_accumulation_steps, plan.fits) == (batch, 1, True)
+    assert ("FP8 is likely slower" in caplog.text) == (precision == "fp8")
 
 
 def test_primus_recipes_merge_before_they_are_read(write, monkeypatch):

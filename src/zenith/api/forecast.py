@@ -19,6 +19,8 @@ from zenith.spec.wording import size_text
 
 logger = logging.getLogger(__name__)
 
+_WIDE_ENOUGH_FOR_FP8 = 4096  # a rule of thumb
+
 
 @dataclass(frozen=True)
 class Forecast:
@@ -43,7 +45,7 @@ def foresee(job: Job, base: StoredModel) -> Forecast:
 
 
 def warn_of(forecast: Forecast) -> None:
-    for warning in (*_of_data(forecast.job), *_of_room(forecast)):
+    for warning in (*_of_data(forecast.job), *_of_precision(forecast.job), *_of_room(forecast)):
         logger.warning("%s", warning)
 
 
@@ -72,6 +74,14 @@ def _of_data(job: Job) -> Iterator[str]:
             f"{data.held_out.samples:,.0f} samples are held out, so {repeated:,} others come twice. "
             "--epochs 1 stops before that, and --eval_data holds none out."
         )
+
+
+def _of_precision(job: Job) -> Iterator[str]:
+    """A CPU has had its notice when the kernels were chosen."""
+    shape = job.model.shape
+    is_small = shape is not None and (shape.experts is not None or shape.hidden_size < _WIDE_ENOUGH_FOR_FP8)
+    if job.recipe.mixed_precision == "fp8" and is_small and not job.machine.is_cpu:
+        yield "FP8 is likely slower than bf16 for this model: casting costs more than its small matmuls gain."
 
 
 def _of_room(forecast: Forecast) -> Iterator[str]:
