@@ -12,18 +12,21 @@ if TYPE_CHECKING:
     from zenith.api.data import DataReport, data
     from zenith.api.evaluate import Evaluation, evaluate
     from zenith.api.export import export
+    from zenith.api.launch import Launched, launch
     from zenith.api.openthoughts import (
         AdvancedTokenizer,
         OpenThoughtsConfig,
         OpenThoughtsProcessor,
         get_32b_config,
     )
+    from zenith.api.oversight import report, status, stop
     from zenith.api.plan import Plan, plan
     from zenith.api.recipes import load_recipe
     from zenith.api.train import train
     from zenith.runs.summary import Export, Summary
     from zenith.spec.errors import InputError, RunError
     from zenith.spec.recipe import Recipe
+    from zenith.supervision.status import Status
 
 __all__ = [
     "AdvancedTokenizer",
@@ -31,19 +34,25 @@ __all__ = [
     "Evaluation",
     "Export",
     "InputError",
+    "Launched",
     "OpenThoughtsConfig",
     "OpenThoughtsProcessor",
     "Plan",
     "Recipe",
     "RunError",
+    "Status",
     "Summary",
     "chat",
     "data",
     "evaluate",
     "export",
     "get_32b_config",
+    "launch",
     "load_recipe",
     "plan",
+    "report",
+    "status",
+    "stop",
     "train",
 ]
 
@@ -67,6 +76,12 @@ _HOMES = {
     "Plan": "zenith.api.plan",
     "plan": "zenith.api.plan",
     "train": "zenith.api.train",
+    "launch": "zenith.api.launch",
+    "Launched": "zenith.api.launch",
+    "report": "zenith.api.oversight",
+    "status": "zenith.api.oversight",
+    "Status": "zenith.supervision.status",
+    "stop": "zenith.api.oversight",
 }
 
 

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 import zenith
-from running import after_step, assert_same_run, events_of, metrics_of
+from running import after_step, assert_same_run, contents, events_of, metrics_of
 from scratch import from_scratch
 
 DEEP = {"num_hidden_layers": 6, "max_position_embeddings": 1024}
@@ -108,4 +108,4 @@ def test_env_holds_during_the_run_and_its_secrets_stay_out_of_the_folder(recipe,
     assert seen == ["hunter2"]
     assert "SOME_KEY" not in os.environ
     assert resolved(recipe)["env"] == {"SOME_KEY": "${SECRET}", "OTHER": "${SECRET}"}
-    assert not any(b"hunter2" in file.read_bytes() for file in Path(recipe.output_dir).glob("*.*"))
+    assert not any(b"hunter2" in content for content in contents(recipe.output_dir).values())

@@ -160,12 +160,13 @@ def test_checkpoints_are_pruned_but_for_permanent_ones(recipe):
 
 
 def poison_losses(monkeypatch, is_poisoned):
-    original, calls = Decoder.loss, iter(range(1, 1000))
-    monkeypatch.setattr(
-        Decoder,
-        "loss",
-        lambda *arguments: original(*arguments) * (math.nan if is_poisoned(next(calls)) else 1),
-    )
+    original, calls = Decoder.objective, iter(range(1, 1000))
+
+    def objective(*arguments):
+        language, auxiliary = original(*arguments)
+        return language * (math.nan if is_poisoned(next(calls)) else 1), auxiliary
+
+    monkeypatch.setattr(Decoder, "objective", objective)
 
 
 def test_a_non_finite_step_is_recorded_and_uses_up_its_number(recipe, monkeypatch):
@@ -178,7 +179,7 @@ def test_a_non_finite_step_is_recorded_and_uses_up_its_number(recipe, monkeypatc
 
 def test_a_run_of_nothing_but_non_finite_steps_fails(recipe, monkeypatch):
     poison_losses(monkeypatch, lambda step: True)
-    with pytest.raises(zenith.RunError, match="25 steps in a row"):
+    with pytest.raises(zenith.RunError, match=r"diverged.*after 3 rollbacks"):
         zenith.train(recipe.but(epochs=10))
     summary = read_json(Path(recipe.output_dir) / "summary.json")
     assert (summary["status"], summary["exit_code"]) == ("failed", 1)

@@ -1,6 +1,7 @@
 """How ranks start, stop and fail as one."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -38,7 +39,9 @@ def test_a_failing_rank_ends_the_others(recipe):
     other, failed = on_ranks(2, train_with_event, recipe, 1, 2, ZeroDivisionError("the first cause"))
     assert isinstance(failed, ZeroDivisionError)
     assert isinstance(other, zenith.RunError)
-    assert "Another rank has failed" in str(other)
+    assert re.search(
+        r"Another rank has failed.*: rank 1 on \S+: ZeroDivisionError: the first cause", str(other)
+    )
     assert read_json(Path(recipe.output_dir) / "summary.json")["status"] == "failed"
 
 

@@ -1,7 +1,10 @@
 """What `train` checks before it loads a weight: that it can do what is asked, and that the run will fit."""
 
 import logging
+import os
 from dataclasses import replace
+
+import torch
 
 from zenith.api.forecast import (
     Forecast,
@@ -18,23 +21,36 @@ from zenith.planning.job import Job
 from zenith.planning.layout import Layout, check_layout, check_processes
 from zenith.planning.machine import this_machine
 from zenith.planning.remedies import remedies
+from zenith.runs.journal import check_listeners
+from zenith.runs.pulse import ATTEMPT
 from zenith.spec.defaults import check
 from zenith.spec.errors import InputError
 from zenith.spec.ranks import Place
 from zenith.spec.recipe import Recipe
 from zenith.spec.wording import size_text, train_command
+from zenith.supervision.topology import ranks_here
 
 logger = logging.getLogger(__name__)
 
 
-def check_runnable(recipe: Recipe, place: Place) -> None:
+def check_has_data(recipe: Recipe) -> None:
     if not recipe.train_data and not recipe.mock_data:
         raise InputError("There is nothing to train on. Pass --train_data FILE, or --mock_data.")
+
+
+def check_runnable(recipe: Recipe, place: Place) -> None:
+    check_has_data(recipe)
+    check_listeners(recipe)
     check_processes(Layout.of(recipe, place.size))
     check(recipe, ranks_of(recipe, place))
     notice_idle_parallelism(recipe, place.size)
     if recipe.architecture and recipe.adapts:
         logger.warning("An adapter on random weights learns little. It serves to try out memory and speed.")
+    if place.size == 1 and ATTEMPT not in os.environ and (ranks := ranks_here(recipe.device)) > 1:
+        what = "GPUs" if recipe.device != "cpu" and torch.cuda.is_available() else "NUMA nodes"
+        logger.warning(
+            "This is one process. `zenith launch` would have one on each of the %d %s.", ranks, what
+        )
 
 
 def ranks_of(recipe: Recipe, place: Place) -> int:

@@ -7,13 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from zenith.api.outputs import Outputs, remove_outputs, write_outputs
 from zenith.api.preparation import Preparation
 from zenith.api.previews import Previews
 from zenith.api.requantising import Yardstick
 from zenith.api.trainee import Trainee
+from zenith.api.watching import explain
 from zenith.inference.feelings import score_feelings
 from zenith.inference.heldout import Losses, measure
 from zenith.kernels.devices import choose_kernels, peak_memory
@@ -22,7 +21,6 @@ from zenith.parallel.engine import Engine
 from zenith.parallel.world import World
 from zenith.runs.document import Document
 from zenith.runs.folder import RunFolder
-from zenith.runs.logs import EventLog, MetricsLog
 from zenith.runs.summary import Reply, Summary, Verdict
 from zenith.spec.defaults import ResolvedRecipe
 from zenith.spec.errors import ExitCode, InputError, RunError, first_line
@@ -32,9 +30,11 @@ from zenith.training.checkpoints import Checkpoints
 from zenith.training.loop import Cadence, Loop
 from zenith.training.optimizer import Optimizer
 from zenith.training.progress import Measurement
+from zenith.training.recovery import RolledBack
 from zenith.training.schedule import Schedule
 from zenith.training.stopping import StopRequested, StopSignal
 from zenith.training.verdict import judge
+from zenith.training.watch import Watch
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Baseline(Document):
     replies: list[str]
 
 
-def assemble_loop(recipe: ResolvedRecipe, engine: Engine, run: RunFolder) -> Loop:
+def assemble_loop(recipe: ResolvedRecipe, engine: Engine, watch: Watch) -> Loop:
     return Loop(
         engine,
         Optimizer(engine.weights, recipe, engine.model.kernels.dtype),
@@ -59,9 +59,8 @@ def assemble_loop(recipe: ResolvedRecipe, engine: Engine, run: RunFolder) -> Loo
         ),
         recipe.seed,
         Cadence(recipe.eval_every, recipe.checkpoint_every, recipe.early_stopping_patience),
-        Checkpoints(run.checkpoints, recipe.keep_checkpoints, recipe.keep_every, engine.world),
-        MetricsLog(run.metrics),
-        EventLog(run.events),
+        Checkpoints(watch.run, recipe.keep_checkpoints, recipe.keep_every, engine.world),
+        watch,
     )
 
 
@@ -78,16 +77,18 @@ class Attempt:
         return self.loop.world
 
     def make(self, stop: StopSignal) -> Summary:
-        """However it ends, summary.json says how."""
+        """However it ends, summary.json says how. Whether a failure is the end is a supervisor's to say."""
         try:
             summary = self._train(stop)
         except StopRequested as request:
             summary = self._summary(status="stopped", exit_code=ExitCode.STOPPED, cause=str(request))
+        except RolledBack:
+            raise
         except Exception as error:
             explained = explain(error, self.run)
             code = ExitCode.BAD_INPUT if isinstance(explained, InputError) else ExitCode.FAILED
             with suppress(OSError):
-                if self.world.leads:
+                if self.world.leads and not self.loop.watch.heart.is_supervised:
                     self._close(self._summary(status="failed", exit_code=code, cause=first_line(explained)))
             raise
         peak = max(self.world.gather(summary.peak_memory_bytes))
@@ -99,14 +100,16 @@ class Attempt:
         recipe, corpus, loop = self.prepared.recipe, self.prepared.corpus, self.loop
         previews = Previews.of(self.prepared)
         known = self.world.by_leader(lambda: Baseline.read(self.run.baseline))
-        baseline = known or self._measure_baseline(previews)
+        with loop.watch.heart.during("evaluating"):
+            baseline = known or self._measure_baseline(previews)
         held_out = self._held_out(len(baseline.losses.sums) if baseline.losses else 0)
         loop.resume()
         if loop.progress.step and self.world.leads:
             logger.info("Resuming after step %d.", loop.progress.step)
-            loop.events.record("resume", f"after step {loop.progress.step}")
+            loop.watch.journal.event("resume", f"after step {loop.progress.step}", loop.progress.step)
         loop.run(corpus.steps(recipe.global_batch_size, loop.progress.step), held_out, stop)
-        return self._conclude(baseline, previews)
+        with loop.watch.heart.during("saving"):
+            return self._conclude(baseline, previews)
 
     def _measure_baseline(self, previews: Previews) -> Baseline:
         count = self.prepared.recipe.measured_samples(len(self.prepared.corpus.held_out))
@@ -185,17 +188,18 @@ class Attempt:
         return [self.prepared.corpus.held_out[index] for index in range(count)]
 
     def _measure(self, samples: Sequence[Sample]) -> Losses | None:
-        return measure(self.loop.engine, samples) if samples else None
+        with self.loop.watch.heart.during("evaluating"):
+            return measure(self.loop.engine, samples) if samples else None
 
     def _summary(self, **ending: Any) -> Summary:
         progress = self.loop.progress
-        speed = progress.tokens / progress.seconds / self.world.size if progress.step else None
+        speed = progress.tokens / progress.seconds / self.world.size if progress.seconds else None
         return Summary(
             steps=progress.step,
             skipped_steps=progress.skipped,
             tokens=progress.tokens,
             tokens_per_second=speed and round(speed, 1),
-            median_step_seconds=self.loop.metrics.median_step_seconds(),
+            median_step_seconds=self.loop.watch.journal.metrics.median_step_seconds(),
             model_tflops=speed and float(f"{speed * self.flops_per_token / 1e12:.3g}"),
             peak_memory_bytes=peak_memory(self.loop.engine.model.kernels.device),
             devices=self.world.size,
@@ -203,28 +207,10 @@ class Attempt:
         )
 
     def _close(self, summary: Summary) -> Summary:
-        self.loop.events.record(
-            summary.status, f"at step {summary.steps}: {summary.cause or summary.verdict}"
-        )
+        detail = f"at step {summary.steps}: {summary.cause or summary.verdict}"
+        self.loop.watch.journal.event(summary.status, detail, summary.steps)
         summary.write(self.run.summary)
         return summary
-
-
-def explain(error: Exception, run: RunFolder) -> Exception:
-    """A failure of the machine as a message with a remedy. Any other error is returned as it is."""
-    if isinstance(error, OSError):
-        return RunError(
-            f"Writing to {run.path} failed: {error.strerror or first_line(error)}. "
-            "Its checkpoints are whole: once there is room, the same command goes on from the last."
-        )
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-        return RunError(
-            "The run is out of memory. "
-            "Try --gradient_checkpointing, --batch_size 1, a lower --max_seq_length, or --use_lora."
-        )
-    if isinstance(error, torch.distributed.DistError) or "gloo/transport" in str(error):
-        return RunError(f"Another rank has failed or cannot be reached: {first_line(error)}.")
-    return error
 
 
 def _finite(losses: Losses | None) -> float | None:

@@ -61,7 +61,7 @@ def _before_rounding(run: RunFolder, record: RunRecord, summary: Summary | None)
             logger.warning("The run's base cannot be opened: %s.", first_line(error))
             return None
         return adapted if adapted.fingerprint() == record.fingerprints.get("base_model") else None
-    checkpoint = Checkpoints(run.checkpoints, 1, None).open(summary.result_step or 0) if summary else None
+    checkpoint = Checkpoints(run, 1, None).open(summary.result_step or 0) if summary else None
     if checkpoint is None:
         return None
     rounded = open_model(str(run.gguf))

@@ -1,36 +1,40 @@
 """`train`: starts a run, resumes it, or reports it, by what its folder holds."""
 
+import gc
 import logging
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from zenith.api.admission import admit, check_runnable, forecast_here, ranks_of
-from zenith.api.attempt import Attempt, assemble_loop, explain
+from zenith.api.attempt import Attempt, assemble_loop
 from zenith.api.forecast import Forecast
 from zenith.api.outputs import announce_obstacles
 from zenith.api.preparation import Preparation, notice_idle_settings, prepare_on, settle_on_base
+from zenith.api.resumption import check_spares_its_inputs, earlier_run, finished_summary, record_of
 from zenith.api.trainee import Trainee, load_trainee
+from zenith.api.watching import assemble_watch, closing_the_journal, explaining_failure
 from zenith.kernels.allocator import keeping_freed_memory
 from zenith.kernels.devices import choose_kernels, take_place
 from zenith.kernels.plain import Kernels
 from zenith.parallel.world import World, joined
 from zenith.planning.layout import Layout
 from zenith.planning.work import flops_per_token
-from zenith.runs.folder import RunFolder
+from zenith.runs.faults import Ending
+from zenith.runs.folder import LOST_LOCK_SECONDS, RunFolder, is_held
 from zenith.runs.logs import EventLog
+from zenith.runs.pulse import Heartbeat
 from zenith.runs.record import RunRecord
 from zenith.runs.summary import Summary
-from zenith.spec.errors import InputError
 from zenith.spec.ranks import Place
 from zenith.spec.recipe import Recipe
 from zenith.spec.variables import environment
+from zenith.supervision.status import check_has_no_job
+from zenith.training.recovery import RolledBack
 from zenith.training.stopping import StopSignal
 
 logger = logging.getLogger(__name__)
-
-_REOPEN_A_FINISHED_RUN = {"max_steps", "keep", "early_stopping_patience"}
 
 
 def train(recipe: Recipe, *, overwrite: bool = False) -> Summary:
@@ -41,41 +45,64 @@ def train(recipe: Recipe, *, overwrite: bool = False) -> Summary:
     Under torchrun every rank makes this call, and they train together.
     """
     run, place = RunFolder(Path(recipe.output_dir).expanduser()), Place.here()
+    stop = StopSignal(World(place))
+    heart = Heartbeat(run, place.rank, place.size, stop.request)
     with environment(recipe.env or {}), joined(place) as world, ExitStack() as claim:
-        world.together(lambda: check_runnable(recipe, place))
-        world.by_leader(lambda: claim.enter_context(run.claim()))
-        try:
-            return _train_in(run, recipe, overwrite, world)
-        except Exception as error:
-            if (explained := explain(error, run)) is error:
-                raise
-            raise explained from error
+        with explaining_failure(run, heart):
+            if heart.is_supervised:
+                heart.start()
+            world.together(lambda: check_runnable(recipe, place))
+            world.by_leader(lambda: claim.enter_context(_claimed(run, heart.is_supervised)))
+            while (summary := _train_in(run, recipe, overwrite, world, heart, stop)) is None:
+                heart.start_over()
+                overwrite = False
+                gc.collect()  # the model that diverged, before another is loaded
+        heart.end(Ending("done" if summary.status == "finished" else "stopped", summary.cause or "finished"))
+        return summary
 
 
-def _train_in(run: RunFolder, recipe: Recipe, overwrite: bool, world: World) -> Summary:
-    earlier = world.by_leader(lambda: None if overwrite else _earlier_run(run))
+@contextmanager
+def _claimed(run: RunFolder, is_supervised: bool) -> Iterator[None]:
+    """Between its attempts a launched run has no trainer, and is still live."""
+    if not is_supervised:
+        check_has_no_job(run)
+        if is_held(run.supervisor_lock):
+            raise run.in_use()
+    with run.claim(LOST_LOCK_SECONDS * is_supervised):
+        for leftover in () if is_supervised else (run.stop_request, run.ledger):
+            leftover.unlink(missing_ok=True)
+        yield
+
+
+def _train_in(
+    run: RunFolder, recipe: Recipe, overwrite: bool, world: World, heart: Heartbeat, stop: StopSignal
+) -> Summary | None:
+    """None after a rollback, which resumes like any run, so that nothing of the diverged state survives."""
+    earlier = world.by_leader(lambda: None if overwrite else earlier_run(run))
     kernels, prepared, forecast = world.together(lambda: _look_ahead(run, recipe, earlier, world.place))
     forecast = replace(forecast, fit=world.share(forecast.fit))  # free memory differs from rank to rank
     prepared = replace(
         prepared, recipe=prepared.recipe.but(gradient_checkpointing=forecast.fit.checkpointing)
     )
-    changes = world.by_leader(lambda: earlier.changes_to(_record(recipe, prepared), run) if earlier else {})
-    if earlier and (finished := world.by_leader(lambda: _finished(run, changes))):
+    changes = world.by_leader(lambda: earlier.changes_to(record_of(recipe, prepared), run) if earlier else {})
+    if earlier and (finished := world.by_leader(lambda: finished_summary(run, changes))):
         logger.info("The run in %s has finished already. A higher --epochs trains it longer.", run.path)
         return finished
 
     world.by_leader(lambda: admit(forecast, recipe))
-    record = world.by_leader(lambda: _record(recipe, prepared))
+    record = world.by_leader(lambda: record_of(recipe, prepared))
     trainee = load_trainee(prepared, kernels, forecast.fit.limit, world)
-    loop = assemble_loop(prepared.recipe, trainee.engine, run)
-    attempt = Attempt(prepared, trainee, loop, run, flops_per_token(forecast.job))
     _announce(prepared, trainee, forecast.job.layout)
-    stop = StopSignal(world)
     with stop.listening(), keeping_freed_memory():
         world.by_leader(lambda: _open_folder(run, record, prepared, changes, overwrite))
-        summary = attempt.make(stop)
-        world.by_leader(lambda: prepared.corpus.write_dropped(run.path))  # a streamed one knows more by now
-        return summary
+        heart.start()
+        watch = assemble_watch(recipe, trainee.engine, run, heart)
+        loop = assemble_loop(prepared.recipe, trainee.engine, watch)
+        with closing_the_journal(watch), suppress(RolledBack):
+            summary = Attempt(prepared, trainee, loop, run, flops_per_token(forecast.job)).make(stop)
+            world.by_leader(lambda: prepared.corpus.write_dropped(run.path))  # a streamed one knows more now
+            return summary
+    return None
 
 
 def _look_ahead(
@@ -85,7 +112,7 @@ def _look_ahead(
     take_place(kernels.device, place)
     continued = earlier.continued_by(recipe) if earlier else recipe
     prepared = prepare_on(*settle_on_base(continued), ranks_of(recipe, place))
-    _check_spares_its_inputs(run, prepared)
+    check_spares_its_inputs(run, prepared)
     notice_idle_settings(recipe, prepared)
     announce_obstacles(prepared.base)
     return kernels, prepared, forecast_here(prepared, kernels, place)
@@ -100,38 +127,6 @@ def _open_folder(
     record.write(run)
     prepared.corpus.write_dropped(run.path)
     _log_changes(run, changes, prepared)
-
-
-def _record(asked: Recipe, prepared: Preparation) -> RunRecord:
-    return RunRecord(asked.asked(), prepared.recipe, prepared.fingerprints())
-
-
-def _earlier_run(run: RunFolder) -> RunRecord | None:
-    if run.holds_run():
-        return RunRecord.read(run)
-    if entries := run.entries():
-        raise InputError(
-            f"{entries[0]} is in the way, and is not part of a run. "
-            "Pass another --output_dir, or --overwrite to move it aside."
-        )
-    return None
-
-
-def _check_spares_its_inputs(run: RunFolder, prepared: Preparation) -> None:
-    taken = [entry.resolve() for entry in run.entries()]
-    for name in filter(None, (prepared.base.name, prepared.recipe.adapter, prepared.recipe.tokenizer)):
-        path = Path(name).expanduser().resolve()
-        if path == run.path.resolve() or any(path.is_relative_to(entry) for entry in taken):
-            raise InputError(
-                f"The run would write over {name}, which it starts from. Pass another --output_dir."
-            )
-
-
-def _finished(run: RunFolder, changes: Mapping[str, str]) -> Summary | None:
-    summary = Summary.read(run.summary)
-    if summary is None or summary.status != "finished" or changes.keys() & _REOPEN_A_FINISHED_RUN:
-        return None
-    return summary if all((run.path / name).exists() for name in summary.outputs) else None
 
 
 def _log_changes(run: RunFolder, changes: Mapping[str, str], prepared: Preparation) -> None:

@@ -19,6 +19,10 @@ COMMANDS = {
     "chat": "Talk to a model.",
     "eval": "Score a model on benchmarks, or measure its perplexity or its parity with another.",
     "export": "Write a model for transformers, vLLM, llama.cpp or Ollama.",
+    "launch": "Train under a supervisor that restarts the run after faults, here or on Slurm.",
+    "status": "Show how a run stands.",
+    "stop": "Have a run save and end, with no restart.",
+    "report": "Chart a run, or compare several, in one HTML file.",
 }
 
 app = App(
@@ -30,6 +34,8 @@ app = App(
 )
 for order, (name, summary) in enumerate(COMMANDS.items()):
     app.command(f"zenith.cli.{name}:command", name=name, help=summary, sort_key=order)
+for name in ("job", "node", "rank"):
+    app.command(f"zenith.cli.roles:{name}", name=name, show=False)
 
 
 def run(arguments: Sequence[str]) -> int:

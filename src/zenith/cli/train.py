@@ -43,16 +43,17 @@ def command(
     summary = train(asked, overwrite=overwrite)
     end_progress()
     if Place.here().rank == 0:
-        print(summary.model_dump_json() if json else "\n".join(_report(summary, Path(asked.output_dir))))
+        report = describe_run(summary, Path(asked.output_dir), "train")
+        print(summary.model_dump_json() if json else "\n".join(report))
     return summary.exit_code
 
 
-def _report(summary: Summary, run: Path) -> Iterator[str]:
+def describe_run(summary: Summary, run: Path, command: str) -> Iterator[str]:
     folder = shlex.quote(str(run))
     if summary.verdict is None:
         yield from _speed(summary)
         yield f"Stopped after step {summary.steps}: {summary.cause}."
-        yield f"The same command goes on from there, and so does: zenith train {folder}"
+        yield f"The same command goes on from there, and so does: zenith {command} {folder}"
         return
     for reply in summary.replies:
         yield from (

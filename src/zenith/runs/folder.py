@@ -1,7 +1,9 @@
 """Where each thing lies in a run folder, and who may write there."""
 
+import fcntl
 import itertools
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,9 +18,12 @@ from zenith.spec.errors import InputError
 _ENTRIES = (
     *("summary.json", "checkpoint-final", "adapter", "model.gguf", "Modelfile", "checkpoints"),
     "model.eq_adapter",
-    *("scores.json", "replies"),
+    *("scores.json", "replies", "report.html", "rollbacks.json"),
     *("metrics.jsonl", "events.jsonl", "baseline.json", "dropped.jsonl", "recipe.yaml"),
 )
+_SINKS = ("wandb", "tensorboard")  # people have folders of these names, which are in no run's way
+LOST_LOCK_SECONDS = 300  # for which the lock of a lost node may linger on a shared file system
+_GLANCE = 0.25  # seconds: longer than `is_held` holds a lock
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,58 @@ class RunFolder:
     def modelfile(self) -> Path:
         return self.path / "Modelfile"
 
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def rollbacks(self) -> Path:
+        return self.path / "rollbacks.json"
+
+    @property
+    def wandb(self) -> Path:
+        return self.path / "wandb"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def launch(self) -> Path:
+        return self.path / "launch.json"
+
+    @property
+    def ledger(self) -> Path:
+        return self.path / "attempts.json"
+
+    @property
+    def log(self) -> Path:
+        """What a launched run's processes print."""
+        return self.path / "launch.log"
+
+    @property
+    def pulses(self) -> Path:
+        return self.path / ".pulses"
+
+    @property
+    def stop_request(self) -> Path:
+        return self.path / ".stop"
+
+    @property
+    def trainer_lock(self) -> Path:
+        return self.path / ".lock"
+
+    @property
+    def supervisor_lock(self) -> Path:
+        return self.path / ".launch.lock"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:06}"
+
+    def checkpoint_steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d+)", folder.name) for folder in self.checkpoints.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
     def holds_run(self) -> bool:
         """Not just any recipe.yaml: people give that name to recipes of their own."""
         return self.recipe.is_file() and b"\nresolved:" in self.recipe.read_bytes()
@@ -81,6 +138,15 @@ class RunFolder:
     def entries(self) -> list[Path]:
         """What is here under a name that a run writes."""
         return [self.path / name for name in _ENTRIES if (self.path / name).exists()]
+
+    def check_is_ours(self) -> None:
+        """Refuses a folder where a new run would write over someone's files."""
+        before_a_start = (self.summary, self.events, self.report) if self.launch.exists() else ()
+        if not self.holds_run() and (others := [x for x in self.entries() if x not in before_a_start]):
+            raise InputError(
+                f"{others[0]} is in the way, and is not part of a run. "
+                "Pass another --output_dir, or --overwrite to move it aside."
+            )
 
     def result(self) -> Path:
         for output in (self.final_model, self.gguf, self.adapter):
@@ -92,38 +158,73 @@ class RunFolder:
         )
 
     @contextmanager
-    def claim(self) -> Iterator[None]:
-        """Makes the folder and keeps other runs out. The lock dies with its process."""
+    def claim(self, patience: float = 0) -> Iterator[None]:
+        """Makes the folder and keeps other trainers out."""
+        with self.locked(self.trainer_lock, patience):
+            sweep(self.path)
+            sweep(self.checkpoints)
+            yield
+
+    @contextmanager
+    def locked(self, file: Path, patience: float = 0) -> Iterator[None]:
+        """Waits so many seconds for a lock, which dies with its process. Leaves no empty folder behind."""
         is_new = not self.path.exists()
-        lock = FileLock(self.path / ".lock", blocking=False)
+        lock = FileLock(file, timeout=patience + _GLANCE)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             if not os.access(self.path, os.W_OK):
                 raise PermissionError(0, "Permission denied")
             lock.acquire()
         except Timeout:
-            raise InputError(
-                f"Another run is writing to {self.path}. Wait for it, or pass another --output_dir."
-            ) from None
+            raise self.in_use() from None
         except OSError as error:
             raise InputError(
                 f"{self.path} cannot be written: {error.strerror}. Pass another --output_dir."
             ) from None
         try:
-            sweep(self.path)
-            sweep(self.checkpoints)
             yield
         finally:
-            if is_new and not self.entries():
-                with suppress(OSError):
-                    Path(lock.lock_file).unlink()
+            with suppress(OSError):
+                if is_new and set(self.path.iterdir()) <= {file}:
+                    file.unlink(missing_ok=True)
                     self.path.rmdir()
             lock.release()
 
+    def in_use(self) -> InputError:
+        return InputError(
+            f"Another run is writing to {self.path}. "
+            "Wait for it, end it with `zenith stop`, or pass another --output_dir."
+        )
+
     def set_aside(self) -> Path:
         """Moves the run into a subfolder, and leaves the user's other files where they are."""
-        aside = next(path for n in itertools.count(1) if not (path := self.path / f"previous-{n}").exists())
-        aside.mkdir()
-        for entry in self.entries():
+        aside = _new_folder(self.path, "previous")
+        sinks = [self.path / name for name in _SINKS if self.holds_run() and (self.path / name).exists()]
+        for entry in (*sinks, *self.entries()):
             entry.rename(aside / entry.name)
         return aside
+
+    def set_aside_checkpoints(self, after: int) -> Path | None:
+        """The newest first, so that those which stay are always a beginning of the run."""
+        if not (later := [step for step in self.checkpoint_steps() if step > after]):
+            return None
+        aside = _new_folder(self.checkpoints, "set-aside")
+        for step in reversed(later):
+            self.checkpoint(step).rename(aside / self.checkpoint(step).name)
+        return aside
+
+
+def _new_folder(parent: Path, stem: str) -> Path:
+    folder = next(path for n in itertools.count(1) if not (path := parent / f"{stem}-{n}").exists())
+    folder.mkdir()
+    return folder
+
+
+def is_held(lock: Path) -> bool:
+    """Needs no more than the right to read it."""
+    try:
+        with lock.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

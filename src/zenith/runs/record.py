@@ -50,12 +50,10 @@ class RunRecord:
             ) from None
 
     def write(self, run: RunFolder) -> None:
-        resolved = self.resolved.model_dump(mode="json")
         document = {
             "version": FORMAT_VERSION,
             "asked": dict(self.asked),
-            "resolved": resolved
-            | {name: _absolute(resolved[name]) for name in LOCATIONS if name != "revision"},
+            "resolved": anchored(self.resolved.model_dump(mode="json")),
             "fingerprints": dict(self.fingerprints),
         }
         write_text(run.recipe, yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
@@ -105,6 +103,12 @@ class RunRecord:
                 "Pass a new --output_dir, or --overwrite to move the old run aside."
             )
         return changes
+
+
+def anchored(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """With paths that hold from any working directory."""
+    paths = {*LOCATIONS} - {"revision"}
+    return {name: _absolute(value) if name in paths else value for name, value in settings.items()}
 
 
 def _absolute(location: Any) -> Any:

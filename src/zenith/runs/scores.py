@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from zenith.runs.document import Document
 from zenith.runs.folder import RunFolder
+from zenith.runs.report import refresh_report
 from zenith.runs.summary import Summary
 
 Interval = tuple[float, float]  # of 95% confidence
@@ -60,6 +61,7 @@ def add_score(run: RunFolder, name: str, score: BenchmarkScore) -> None:
     if summary := Summary.read(run.summary):
         benchmarks = read_scores(run) | {name: score}
         Scores(steps=summary.steps, result_step=summary.result_step, benchmarks=benchmarks).write(run.scores)
+        refresh_report(run)
 
 
 def describe(scores: Mapping[str, BenchmarkScore]) -> Iterator[str]:

@@ -4,12 +4,11 @@ Each rank writes its own shards. A tensor that the ranks hold in parts stays in 
 where each lies, so that a run under any other layout can read the region that it needs.
 """
 
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from torch import Tensor
@@ -19,10 +18,13 @@ from zenith.parallel.shares import Share
 from zenith.parallel.world import World
 from zenith.runs.atomic import flush, remove_folder, whole_folder
 from zenith.runs.document import Document
+from zenith.runs.folder import RunFolder
+from zenith.spec.errors import RunError
 from zenith.training.optimizer import Optimizer
 from zenith.training.progress import Progress
 
 _MANIFEST = "manifest.json"
+_MOST_PASSED_OVER = 2  # more damage than that is a sick disk, and a person's decision
 
 
 @dataclass(frozen=True)
@@ -86,21 +88,22 @@ class Checkpoint(Mapping[str, Tensor]):
 class Checkpoints:
     """Every rank makes the same calls, and gets the same answers."""
 
-    path: Path
+    run: RunFolder
     keep_newest: int
     keep_every: int | None
     world: World = field(default_factory=World)
 
     def steps(self) -> list[int]:
-        return self.world.by_leader(self._steps)
+        return self.world.by_leader(self.run.checkpoint_steps)
 
     def is_permanent(self, step: int) -> bool:
         return self.keep_every is not None and step % self.keep_every == 0
 
-    def save(self, optimizer: Optimizer, progress: Progress) -> None:
+    def save(self, optimizer: Optimizer, progress: Progress, healthy: int | None = None) -> None:
+        """Pruning spares the `healthy` step."""
         with ExitStack() as unfinished:
             folder = self.world.by_leader(
-                lambda: unfinished.enter_context(whole_folder(self._folder(progress.step)))
+                lambda: unfinished.enter_context(whole_folder(self.run.checkpoint(progress.step)))
             )
             written = self.world.gather(self.world.together(lambda: self._write_shards(folder, optimizer)))
 
@@ -109,7 +112,7 @@ class Checkpoints:
                 sha256, parts = ({file: found[n] for file, found in files.items()} for n in (0, 1))
                 Manifest(progress=progress, sha256=sha256, parts=parts).write(folder / _MANIFEST)
                 unfinished.close()
-                self._prune(progress)
+                self._prune(spared=(healthy, progress.best.step if progress.best else None))
 
             self.world.by_leader(finish)
 
@@ -123,7 +126,7 @@ class Checkpoints:
 
     def open(self, step: int) -> Checkpoint | None:
         """If it is whole. The ranks divide the files to check among them."""
-        folder, world = self._folder(step), self.world
+        folder, world = self.run.checkpoint(step), self.world
         manifest = world.by_leader(lambda: Manifest.read(folder / _MANIFEST))
         if manifest is None:
             return None
@@ -133,16 +136,26 @@ class Checkpoints:
         is_whole = all(file.is_file() and checksum(file) == digest for file, digest in files)
         return Checkpoint(folder, manifest) if all(world.gather(is_whole)) else None
 
-    def resume(self, optimizer: Optimizer, on_damage: Callable[[Path], None]) -> Progress:
+    def resume(self, optimizer: Optimizer, on_damage: Callable[[int, Path], None]) -> Progress:
         """From the newest whole checkpoint, or the start. Damaged ones are renamed, out of pruning's way."""
+        progress, damaged = None, []
         for step in reversed(self.steps()):
             if progress := self.load(step, optimizer):
-                return progress
-            if self.world.leads:
-                damaged = self._folder(step).with_suffix(".damaged")
-                remove_folder(damaged)
-                on_damage(self._folder(step).rename(damaged))
-        return Progress()
+                break
+            damaged.append(step)
+            if len(damaged) > _MOST_PASSED_OVER:
+                raise RunError(
+                    f"The checkpoints of steps {', '.join(map(str, damaged))} are all damaged. Check the "
+                    f"disk. `zenith launch {self.run.path} --from_step N` goes on from an older one, or 0."
+                )
+        for step in damaged if self.world.leads else ():
+            remove_folder(renamed := self.run.checkpoint(step).with_suffix(".damaged"))
+            on_damage(step, self.run.checkpoint(step).rename(renamed))
+        return progress or Progress()
+
+    def remove_after(self, step: int) -> None:
+        for later in (each for each in reversed(self.steps()) if each > step):
+            self.world.by_leader(partial(remove_folder, self.run.checkpoint(later)))
 
     def _write_shards(self, folder: Path, optimizer: Optimizer) -> dict[str, tuple[str, dict[str, Part]]]:
         written, held = {}, list(optimizer.to_save())
@@ -154,14 +167,7 @@ class Checkpoints:
             written[file.name] = checksum(file), {key: parts[key] for key in shard if key in parts}
         return written
 
-    def _prune(self, progress: Progress) -> None:
-        for step in self._steps()[: -self.keep_newest]:
-            if not self.is_permanent(step) and (progress.best is None or step != progress.best.step):
-                remove_folder(self._folder(step))
-
-    def _steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d+)", folder.name) for folder in self.path.glob("step-*"))
-        return sorted(int(name[1]) for name in names if name)
-
-    def _folder(self, step: int) -> Path:
-        return self.path / f"step-{step:06}"
+    def _prune(self, spared: Container[int | None]) -> None:
+        for step in self.run.checkpoint_steps()[: -self.keep_newest]:
+            if not self.is_permanent(step) and step not in spared:
+                remove_folder(self.run.checkpoint(step))

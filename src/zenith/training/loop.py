@@ -1,6 +1,7 @@
 """The loop: step, measure, log, save. It knows no file format, model family or device."""
 
 import logging
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,21 +11,21 @@ from typing import Any
 from zenith.inference.heldout import measure
 from zenith.parallel.engine import Engine
 from zenith.parallel.world import World
-from zenith.runs.logs import EventLog, MetricsLog
 from zenith.runs.step_report import StepReport
-from zenith.spec.errors import InputError, RunError
+from zenith.spec.errors import InputError
 from zenith.spec.sample import Sample
 from zenith.training.checkpoints import Checkpoints
 from zenith.training.optimizer import Optimizer
+from zenith.training.pace import Work
 from zenith.training.progress import Progress
 from zenith.training.schedule import Schedule
 from zenith.training.step import passes_of, train_step
 from zenith.training.stopping import StopRequested, StopSignal
+from zenith.training.watch import Watch
 
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_SAVES = 600  # where no interval in steps is set
-_MOST_SKIPPED_IN_A_ROW = 25
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,7 @@ class Loop:
     seed: int
     cadence: Cadence
     checkpoints: Checkpoints
-    metrics: MetricsLog
-    events: EventLog
+    watch: Watch
     progress: Progress = field(default_factory=Progress)
     _saved_step: int = 0
     _saved_at: float = field(default_factory=time.monotonic)
@@ -57,21 +57,27 @@ class Loop:
         return self.cadence.patience is not None and self.progress.since_best >= self.cadence.patience
 
     def resume(self) -> None:
-        self.world.by_leader(self.events.mend)
         self.progress = self.checkpoints.resume(
-            self.optimizer, lambda folder: self._report("damaged_checkpoint", f"Passing over {folder}.")
+            self.optimizer,
+            lambda step, folder: self.watch.tell("damaged_checkpoint", f"Passing over {folder}.", step),
         )
         self._saved_step = self.progress.step
-        self.world.by_leader(lambda: self.metrics.cut_back(self.progress.step))
+        self.world.by_leader(lambda: self.watch.journal.metrics.cut_back(self.progress.step))
 
     def run(self, steps: Iterator[list[Sample]], held_out: Sequence[Sample], stop: StopSignal) -> None:
         """Trains to the end. However it is stopped, short of a failure, the last whole step is saved."""
         try:
             while self.progress.step < self.schedule.steps and not self.out_of_patience:
-                row = self._step(next(steps), stop)
+                step, samples = self.progress.step + 1, next(steps)
+                is_at_fault = self.watch.recovery.done.passes_over(step)
+                row = self._pass_over(step) if is_at_fault else self._step(step, samples, stop)
+                self.watch.heart.at(step)
+                if self.progress.guard.has_diverged:
+                    self.watch.log(row)
+                    self.watch.roll_back(self.progress.guard, self.checkpoints)
                 if held_out and self._is_time_to_measure():
                     row["eval_loss"] = self._measure(held_out)
-                self.world.by_leader(partial(self.metrics.append, row))
+                self.watch.log(row)
                 if self._is_time_to_save():
                     self._save()
         except (StopRequested, InputError):
@@ -79,41 +85,41 @@ class Loop:
             raise
         self._save()
 
-    def _step(self, samples: list[Sample], stop: StopSignal) -> dict[str, Any]:
-        step, started = self.progress.step + 1, time.perf_counter()
+    def _step(self, step: int, samples: list[Sample], stop: StopSignal) -> dict[str, Any]:
+        guard, started = self.progress.guard, time.perf_counter()
         rate, targets = self.schedule.rate(step), sum(sample.target_count for sample in samples)
-        passes = stop.watching(passes_of(self.engine, samples, self.seed, step))
-        result = train_step(self.engine, self.optimizer, passes, targets, rate)
+        passes = stop.watching(self.watch.timing(passes_of(self.engine, samples, self.seed, step)))
+        accepts = partial(guard.accepts, targets=targets, sigmas=self.watch.sigmas)
+        result = train_step(self.engine, self.optimizer, passes, targets, rate, accepts)
         tokens, seconds = sum(map(len, samples)), time.perf_counter() - started
-        self.progress = self.progress.after_step(tokens, seconds, result.applied)
+        guard = guard.after(step, result.loss, result.grad_norm, targets, result.applied)
+        self.progress = self.progress.after_step(tokens, seconds, result.applied, guard)
         if not result.applied:
-            self._note_skip(
-                f"Skipped step {step}: loss {result.loss:.4g}, gradient norm {result.grad_norm:.4g}."
-            )
+            self.watch.note_skip(result.loss, result.grad_norm, guard)
+        self.watch.mind_pace(step, Work(tokens, seconds, 1))
         StepReport(step, self.schedule.steps, result.loss, tokens, seconds).send(logger)
-        return {
-            "step": step,
-            "loss": result.loss,
-            "lr": rate,
-            "grad_norm": result.grad_norm,
-            "tokens": self.progress.tokens,
-            "tokens_per_second": round(tokens / seconds, 1),
-            **result.details,
-        }
+        return self._row(result.loss, result.grad_norm, round(tokens / seconds, 1)) | dict(result.details)
 
-    def _note_skip(self, detail: str) -> None:
-        self._report("skipped_step", detail)
-        if self.progress.skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
-            raise RunError(
-                f"{self.progress.skipped_in_a_row} steps in a row were not finite: the model has diverged. "
-                "Start again with a lower --learning_rate, or with --mixed_precision f32."
-            )
+    def _pass_over(self, step: int) -> dict[str, Any]:
+        self.progress = self.progress.after_step(0, 0.0, False, self.progress.guard.at(step))
+        return self._row(math.nan, math.nan, math.nan)
+
+    def _row(self, loss: float, grad_norm: float, speed: float) -> dict[str, Any]:
+        return {
+            "step": self.progress.step,
+            "loss": loss,
+            "lr": self.schedule.rate(self.progress.step),
+            "grad_norm": grad_norm,
+            "tokens": self.progress.tokens,
+            "tokens_per_second": speed,
+        }
 
     def _is_time_to_measure(self) -> bool:
         return self.progress.step % self.cadence.eval_every == 0 or self.progress.step == self.schedule.steps
 
     def _measure(self, held_out: Sequence[Sample]) -> float:
-        losses = measure(self.engine, held_out)
+        with self.watch.heart.during("evaluating"):
+            losses = measure(self.engine, held_out)
         self.progress = self.progress.after_measuring(losses)
         logger.info("Held-out loss at step %d: %.4f", self.progress.step, losses.mean)
         return losses.mean
@@ -130,11 +136,8 @@ class Loop:
 
     def _save(self) -> None:
         if self.progress.step != self._saved_step:
-            self.world.by_leader(self.metrics.sync)
-            self.checkpoints.save(self.optimizer, self.progress)
+            with self.watch.heart.during("saving"):
+                self.world.by_leader(self.watch.journal.metrics.sync)
+                healthy = self.watch.healthy_checkpoint(self.progress.guard, self.checkpoints)
+                self.checkpoints.save(self.optimizer, self.progress, healthy)
             self._saved_step, self._saved_at = self.progress.step, time.monotonic()
-
-    def _report(self, kind: str, detail: str) -> None:
-        logger.warning("%s", detail)
-        if self.world.leads:
-            self.events.record(kind, detail)

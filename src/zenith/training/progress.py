@@ -1,8 +1,9 @@
 """How far a run has come: all of its state that is not a tensor."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from zenith.inference.heldout import Losses
+from zenith.training.guard import Guard
 
 
 @dataclass(frozen=True)
@@ -17,19 +18,19 @@ class Progress:
     tokens: int = 0
     seconds: float = 0.0  # spent in steps
     skipped: int = 0
-    skipped_in_a_row: int = 0
+    guard: Guard = field(default_factory=Guard)
     latest: Measurement | None = None
     best: Measurement | None = None
     since_best: int = 0  # measurements
 
-    def after_step(self, tokens: int, seconds: float, applied: bool) -> "Progress":
+    def after_step(self, tokens: int, seconds: float, applied: bool, guard: Guard) -> "Progress":
         return replace(
             self,
             step=self.step + 1,
             tokens=self.tokens + tokens,
             seconds=self.seconds + seconds,
             skipped=self.skipped + (not applied),
-            skipped_in_a_row=0 if applied else self.skipped_in_a_row + 1,
+            guard=guard,
         )
 
     def after_measuring(self, losses: Losses) -> "Progress":

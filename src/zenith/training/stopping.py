@@ -21,6 +21,9 @@ class StopSignal:
         self.cause: str | None = None
         self._world = world
 
+    def request(self, cause: str) -> None:
+        self.cause = self.cause or cause
+
     def check(self) -> None:
         if cause := next(filter(None, self._world.gather(self.cause)), None):
             raise StopRequested(cause)

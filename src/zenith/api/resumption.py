@@ -1,0 +1,39 @@
+"""What a run folder holds already, and what that means for a recipe that is to train there."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from zenith.api.preparation import Preparation
+from zenith.runs.folder import RunFolder
+from zenith.runs.record import RunRecord
+from zenith.runs.summary import Summary
+from zenith.spec.errors import InputError
+from zenith.spec.recipe import Recipe
+
+_REOPEN_A_FINISHED_RUN = {"max_steps", "keep", "early_stopping_patience"}
+
+
+def record_of(asked: Recipe, prepared: Preparation) -> RunRecord:
+    return RunRecord(asked.asked(), prepared.recipe, prepared.fingerprints())
+
+
+def earlier_run(run: RunFolder) -> RunRecord | None:
+    run.check_is_ours()
+    return RunRecord.read(run) if run.holds_run() else None
+
+
+def check_spares_its_inputs(run: RunFolder, prepared: Preparation) -> None:
+    taken = [entry.resolve() for entry in run.entries()]
+    for name in filter(None, (prepared.base.name, prepared.recipe.adapter, prepared.recipe.tokenizer)):
+        path = Path(name).expanduser().resolve()
+        if path == run.path.resolve() or any(path.is_relative_to(entry) for entry in taken):
+            raise InputError(
+                f"The run would write over {name}, which it starts from. Pass another --output_dir."
+            )
+
+
+def finished_summary(run: RunFolder, changes: Mapping[str, str]) -> Summary | None:
+    summary = Summary.read(run.summary)
+    if summary is None or summary.status != "finished" or changes.keys() & _REOPEN_A_FINISHED_RUN:
+        return None
+    return summary if all((run.path / name).exists() for name in summary.outputs) else None

@@ -1,0 +1,116 @@
+"""The processes of a launched run: a job's supervisor, torchrun on each node, and the ranks."""
+
+import logging
+import math
+import os
+import shutil
+import signal
+import time
+from typing import Any
+
+from zenith.runs.alerts import Alerts
+from zenith.runs.faults import Ending
+from zenith.runs.folder import LOST_LOCK_SECONDS, RunFolder
+from zenith.runs.pulse import Pulse, Pulses, this_node
+from zenith.runs.summary import Summary
+from zenith.spec.errors import ExitCode, InputError, RunError
+from zenith.spec.ranks import Place
+from zenith.spec.recipe import Recipe
+from zenith.spec.variables import environment
+from zenith.supervision.ledger import Ledger
+from zenith.supervision.orders import Orders, role
+from zenith.supervision.slurm import client
+from zenith.supervision.slurm.job import SlurmJob
+from zenith.supervision.supervisor import Supervisor
+from zenith.supervision.topology import keep_to_a_numa_node, ranks_here, visible_gpus
+
+logger = logging.getLogger(__name__)
+
+
+def job(orders: Orders) -> int:
+    """Returns the job's exit status."""
+    run, site = orders.run, SlurmJob(orders.run, orders.settings)
+    logger.info("Job %s, start %d, on %s.", site.id, site.restarts + 1, ", ".join(site.nodes))
+    if site.restarts:  # processes on a node that Slurm has given up may live on
+        shutil.rmtree(run.pulses, ignore_errors=True)
+    with environment(orders.recipe.env or {}), run.locked(run.supervisor_lock, LOST_LOCK_SECONDS):
+        ledger = Ledger.read(run.ledger) or Ledger()
+        inherited, ours = site.inherited(ledger), client.job(site.id)
+        if ledger.job != site.id:  # submitted by hand, from a dry run
+            ledger = Ledger(job=site.id, job_name=ours.name if ours else None)
+            run.stop_request.unlink(missing_ok=True)
+        orders.write(run.launch)
+        alerts = Alerts(orders.recipe.on_alert, run.path)
+        ledger = ledger.but(nodes=tuple(site.nodes))
+        ending = Supervisor(site, orders.settings, alerts, ledger).supervise(inherited)
+    if ending is None:
+        return ExitCode.STOPPED
+    summary = Summary.read(run.summary)
+    logger.info("The run has %s: %s", summary.status if summary else "failed", ending.cause)
+    return summary.exit_code if summary else ExitCode.FAILED
+
+
+def node(run: RunFolder, address: str, port: int) -> int:
+    orders = Orders.of(run)
+    recipe, how = orders.recipe, orders.settings
+    with environment(recipe.env or {}):
+        if how.gpus_per_node and (seen := visible_gpus()) is not None and seen < how.gpus_per_node:
+            raise RunError(f"Node check failed on {this_node()}: it has {seen} of {how.gpus_per_node} GPUs.")
+        ranks = how.nproc or how.gpus_per_node or _usual_ranks(recipe, how.nodes)
+        if ranks * how.nodes > 1:
+            index = os.environ["SLURM_NODEID"] if how.slurm else 0
+            place = {"nnodes": how.nodes, "node-rank": index, "master-addr": address, "master-port": port}
+            return _torchrun(run, place | {"nproc-per-node": ranks}, ranks * how.nodes)
+    os.environ.pop("RANK", None)
+    return rank(run)
+
+
+def rank(run: RunFolder) -> int:
+    """Its pulse says how it ended. On any status but 0, torchrun gives the other ranks 30 s to live."""
+    recipe, place = Orders.of(run).recipe, Place.here()
+    with environment(recipe.env or {}):
+        if recipe.device == "cpu" or not visible_gpus():
+            keep_to_a_numa_node(place)
+        from zenith.api.train import train
+    try:
+        train(recipe)
+    except (InputError, RunError):
+        if (pulse := Pulses.of(run).of_rank(place.rank)) and pulse.ending:  # for the supervisor to tell
+            return ExitCode.FAILED
+        raise
+    return ExitCode.DONE
+
+
+def _usual_ranks(recipe: Recipe, nodes: int) -> int:
+    """A CPU takes as many ranks as the parallel sizes need."""
+    found = ranks_here(recipe.device)
+    group = recipe.tensor_parallel_size * recipe.pipeline_parallel_size * recipe.context_parallel_size
+    is_cpu = recipe.device == "cpu" or (recipe.device == "auto" and not visible_gpus())
+    return group // math.gcd(group, nodes) if is_cpu and found * nodes % group else found
+
+
+def _torchrun(run: RunFolder, options: dict[str, Any], world: int) -> int:
+    """Stop signals are kept from torchrun, which would kill the ranks in the middle of a slow save."""
+    pulses = Pulses.of(run)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, lambda got, _: pulses.halt(f"received {signal.Signals(got).name}"))
+
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.run import parse_args
+    from torch.distributed.run import run as torchrun
+
+    logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    try:
+        torchrun(parse_args([*flags, "--signals-to-handle=SIGQUIT", "--no-python", *role("rank", run.path)]))
+    except ChildFailedError as error:
+        # Within one second, a SIGTERM is likelier torchrun's answer to a failure than its cause.
+        first, failure = min(error.failures.items(), key=lambda x: (x[1].timestamp, x[1].exitcode == -15))
+        last = pulses.of_rank(first) or Pulse(
+            rank=first, ranks=world, node=this_node(), pid=failure.pid, time=time.time()
+        )
+        if failure.exitcode < 0 and last.ending is None:
+            ending = Ending("killed", f"{last.name} was killed by {failure.signal_name()}")
+            pulses.write(last.model_copy(update={"ending": ending}))
+        return ExitCode.BAD_INPUT if failure.exitcode == ExitCode.BAD_INPUT else ExitCode.FAILED
+    return ExitCode.DONE

@@ -1,0 +1,78 @@
+"""Puts a rank's watch together, and sees to it that its pulse says how it ended."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+
+from zenith.parallel.engine import Engine
+from zenith.runs.faults import Ending, is_lasting
+from zenith.runs.folder import RunFolder
+from zenith.runs.journal import Journal
+from zenith.runs.pulse import Heartbeat, Pulses, first_cause
+from zenith.runs.rollbacks import Rollbacks
+from zenith.spec.errors import RunError, first_line
+from zenith.spec.ranks import is_echo
+from zenith.spec.recipe import Recipe
+from zenith.training.pace import time_a_matmul
+from zenith.training.recovery import Recovery
+from zenith.training.watch import Watch
+
+
+def assemble_watch(recipe: Recipe, engine: Engine, run: RunFolder, heart: Heartbeat) -> Watch:
+    rollbacks = engine.world.by_leader(lambda: Rollbacks.read(run.rollbacks) or Rollbacks())
+    sizes = recipe.tensor_parallel_size, recipe.pipeline_parallel_size, recipe.context_parallel_size
+    probe = partial(time_a_matmul, engine.model.kernels.device) if recipe.shard or max(sizes) > 1 else None
+    recovery = Recovery(rollbacks, recipe.max_rollbacks)
+    return Watch(engine.world, run, Journal(run, recipe), heart, recipe.spike_sigma, recovery, probe)
+
+
+@contextmanager
+def closing_the_journal(watch: Watch) -> Iterator[None]:
+    """A failure goes into the pulse first, since a sink may take longer than the rank is left to live."""
+    has_failed = True
+    try:
+        with explaining_failure(watch.run, watch.heart):
+            yield
+        has_failed = False
+    finally:
+        if watch.world.leads:
+            with watch.heart.during("saving"):
+                watch.journal.close(int(has_failed))
+
+
+@contextmanager
+def explaining_failure(run: RunFolder, heart: Heartbeat) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        explained = explain(error, run)
+        heart.end(Ending("contact", first_line(error)) if is_echo(error) else Ending.of(explained))
+        if explained is error:
+            raise
+        raise explained from error
+
+
+def explain(error: BaseException, run: RunFolder) -> BaseException:
+    """A failure of the machine as a message with a remedy. Any other error is returned as it is."""
+    if isinstance(error, OSError):
+        when = "there is room" if is_lasting(error) else "it works again"
+        message = (
+            f"Writing to {run.path} failed: {error.strerror or first_line(error)}. "
+            f"Its checkpoints are whole: once {when}, the same command goes on from the last."
+        )
+    elif isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+        message = (
+            "The run is out of memory. "
+            "Try --gradient_checkpointing, --batch_size 1, a lower --max_seq_length, or --use_lora."
+        )
+    elif isinstance(error, torch.distributed.DistError) or "gloo/transport" in str(error):
+        told = first_cause([pulse for pulse in Pulses.of(run).read() if pulse.ending])
+        cause = told.cause if told and told.kind != "contact" else first_line(error)
+        message = f"Another rank has failed or cannot be reached: {cause.rstrip('.')}."
+    else:
+        return error
+    explained = RunError(message)
+    explained.__cause__ = error
+    return explained

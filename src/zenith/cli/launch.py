@@ -1,0 +1,67 @@
+"""`zenith launch`."""
+
+import shlex
+from json import dumps
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from zenith.api.launch import launch
+from zenith.cli.recipe_flags import Flags, RecipePath, recipe_from
+from zenith.cli.train import describe_run
+from zenith.runs.folder import RunFolder
+from zenith.spec.launch_settings import LaunchSettings, SlurmSettings
+from zenith.spec.recipe import Recipe
+from zenith.spec.recipe_layers import left_by, merged_into
+from zenith.supervision.orders import Orders
+
+
+def command(
+    recipe: RecipePath = None,
+    /,
+    *,
+    how: Annotated[LaunchSettings | None, Parameter(name="*", group="Launch")] = None,
+    from_step: Annotated[int | None, Parameter(help="Go on from this step's checkpoint.")] = None,
+    trial: Annotated[bool, Parameter(help="Take a few steps in a folder beside the run.")] = False,
+    dry_run: Annotated[bool, Parameter(help="Print the Slurm script, and do nothing.")] = False,
+    overwrite: Annotated[bool, Parameter(help="Move the run in output_dir aside and start anew.")] = False,
+    json: Annotated[bool, Parameter(help="Print summary.json, or the job, as one JSON object.")] = False,
+    settings: Flags = None,
+) -> int:
+    asked, where = _as_before(recipe, settings, how.asked() if how else {})
+    result = launch(asked, overwrite=overwrite, from_step=from_step, trial=trial, dry_run=dry_run, **where)
+    run = result.run if trial else Path(asked.output_dir)
+    if result.summary and trial and not json and result.summary.status == "finished":
+        print(f"The trial took its {result.summary.steps} steps. Its folder can be deleted: {run}")
+    elif result.summary:
+        print(
+            result.summary.model_dump_json()
+            if json
+            else "\n".join(describe_run(result.summary, run, "launch"))
+        )
+    elif json:
+        print(dumps({"run": str(result.run), "job": result.job, "script": result.script}))
+    elif result.job:
+        folder = shlex.quote(str(run))
+        print(f"Submitted job {result.job}, which logs to {RunFolder(run).log}. Next:")
+        print(f"  zenith status {folder} --watch\n  zenith stop {folder}")
+    else:
+        print(result.script, end="")
+    return result.summary.exit_code if result.summary else 0
+
+
+def _as_before(path: str | None, flags: Recipe | None, how: dict[str, Any]) -> tuple[Recipe, dict[str, Any]]:
+    """A run folder stands for its last launch too, even one that never got as far as a recipe.yaml."""
+    run = RunFolder(Path(path or "").expanduser())
+    orders = Orders.read(run.launch) if path and run.path.is_dir() else None
+    if orders is None:
+        return recipe_from(path, flags), how
+    leaves_slurm = how.get("slurm") is False
+    earlier = {
+        k: x for k, x in orders.launch.items() if not (leaves_slurm and k in SlurmSettings.model_fields)
+    }
+    if run.holds_run():
+        return recipe_from(path, flags), earlier | how
+    lower, upper = orders.train | {"output_dir": run.path}, flags.asked() if flags else {}
+    return Recipe(**left_by(lower, upper) | merged_into(lower, upper)), earlier | how

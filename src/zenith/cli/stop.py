@@ -1,0 +1,14 @@
+"""`zenith stop`."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from zenith.api.oversight import stop
+from zenith.cli.status import Run, describe
+
+
+def command(
+    run: Run, /, *, wait: Annotated[bool, Parameter(help="Return only once it has saved and ended.")] = True
+) -> None:
+    print("\n".join(describe(stop(run, wait=wait))))

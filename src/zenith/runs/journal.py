@@ -1,0 +1,78 @@
+"""Where the news of an attempt goes: its two logs, and from there the sinks, the alerts and report.html."""
+
+import math
+import time
+from collections.abc import Mapping
+from functools import partial
+from importlib.util import find_spec
+from typing import Any, Protocol
+
+from zenith.runs.alerts import Alerts, webhook_in
+from zenith.runs.courier import Courier
+from zenith.runs.folder import RunFolder
+from zenith.runs.logs import Event, EventLog, MetricsLog
+from zenith.runs.report import refresh_report
+from zenith.runs.sinks.tensorboard import TensorBoard
+from zenith.runs.sinks.wandb import WandB
+from zenith.spec.errors import InputError
+from zenith.spec.recipe import Recipe
+
+_SECONDS_TO_CLOSE = 120
+_SECONDS_BETWEEN_REPORTS = 10
+_REPORTS_SHARE = 0.005  # of the time, at most
+
+
+class Sink(Protocol):
+    def log(self, row: Mapping[str, Any]) -> None: ...
+
+    def close(self, exit_code: int) -> None: ...
+
+
+def check_listeners(recipe: Recipe) -> None:
+    for name in recipe.report_to:
+        if find_spec(name) is None:
+            raise InputError(f"report_to has {name}, which is missing: pip install 'zenith-train[{name}]'.")
+    if recipe.on_alert:
+        webhook_in(recipe.on_alert)  # refuses a variable that is not set
+
+
+class Journal:
+    def __init__(self, run: RunFolder, recipe: Recipe) -> None:
+        self.metrics, self.events = MetricsLog(run.metrics), EventLog(run.events)
+        self._run, self._alerts = run, Alerts(recipe.on_alert, run.path)
+        sinks: dict[str, Sink] = {
+            "wandb": WandB(run, recipe.model_dump(mode="json", exclude_none=True)),
+            "tensorboard": TensorBoard(run.tensorboard),
+        }
+        self._sinks = [(sinks[name], Courier(name)) for name in recipe.report_to]
+        self._reporter, self._report_due = Courier(run.report.name), 0.0
+
+    def step(self, row: Mapping[str, Any]) -> None:
+        self.metrics.append(row)
+        numbers = {name: x for name, x in row.items() if isinstance(x, int | float) and math.isfinite(x)}
+        for sink, courier in self._sinks:
+            courier.send(partial(sink.log, numbers))
+        if time.monotonic() >= self._report_due:
+            self._report_due = math.inf
+            self._reporter.send(self._report)
+
+    def event(self, kind: str, detail: str, step: int) -> None:
+        event = Event(kind, detail, step)
+        self._alerts.consider(event)  # first, since a full disk is worth one
+        self.events.add(event)
+
+    def close(self, exit_code: int) -> None:
+        for sink, courier in self._sinks:
+            courier.send(partial(sink.close, exit_code))
+        self._reporter.send(partial(refresh_report, self._run))
+        for courier in (self._reporter, *(courier for _, courier in self._sinks)):
+            courier.dismiss(_SECONDS_TO_CLOSE)
+        self._alerts.close()
+
+    def _report(self) -> None:
+        started = time.thread_time()
+        try:
+            refresh_report(self._run)
+        finally:
+            cost = time.thread_time() - started
+            self._report_due = time.monotonic() + max(_SECONDS_BETWEEN_REPORTS, cost / _REPORTS_SHARE)

@@ -1,0 +1,185 @@
+"""Gathers what is known of some runs, and fills the page with it. Jinja escapes all that users wrote."""
+
+import json
+import os
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+
+from zenith.runs.atomic import whole_file
+from zenith.runs.folder import RunFolder
+from zenith.runs.logs import Event, EventLog, MetricsLog
+from zenith.runs.record import RunRecord
+from zenith.runs.report.charts import Axis, chart, short
+from zenith.runs.report.curves import Curve, read_curves
+from zenith.runs.scores import BenchmarkScore, read_scores
+from zenith.runs.summary import Summary
+from zenith.spec.variables import MAY_NAME_SECRETS
+from zenith.spec.wording import duration_text, size_text
+
+# Each metric's title, whether it is noisy, and whether its axis starts at zero.
+_CHARTS = {
+    "loss": ("Loss", True, False),
+    "eval_loss": ("Held-out loss", False, False),
+    "lr": ("Learning rate", False, True),
+    "grad_norm": ("Gradient norm", True, True),
+    "tokens_per_second": ("Throughput, tokens/s", True, True),
+}
+# The kinds of event that are marked on the charts, and the name of their mark.
+_MARKS = {
+    "resume": "resume",
+    "skipped_step": "skipped",
+    "repeated_skips": "skipped",
+    "slowdown": "slow",
+    "slow_rank": "slow",
+    "restart": "restart",
+    "damaged_checkpoint": "restart",
+    "rollback": "rollback",
+    "failed": "failed",
+}
+_EVENTS_LISTED = 200
+
+
+@dataclass(frozen=True)
+class RunView:
+    name: str
+    state: str
+    summary: Summary | None
+    settings: Mapping[str, Any]
+    asked: frozenset[str]
+    last: Mapping[str, Any]  # row of the metrics
+    curves: Mapping[str, Curve]
+    events: Sequence[Event]
+    scores: Mapping[str, BenchmarkScore]
+
+    @classmethod
+    def of(cls, run: RunFolder, name: str, state: str | None) -> "RunView":
+        summary, record = Summary.read(run.summary), RunRecord.read(run) if run.holds_run() else None
+        settings = record.resolved.model_dump(mode="json") if record else {}
+        return cls(
+            name,
+            state or (summary.status if summary else "running"),
+            summary,
+            {
+                key: "(not shown)" if key in MAY_NAME_SECRETS else x
+                for key, x in settings.items()
+                if x not in (None, [])
+            },
+            frozenset(record.asked if record else ()),
+            next(iter(MetricsLog(run.metrics).latest(1)), {"step": 0, "tokens": 0}),
+            read_curves(run.metrics, _loss_before(run)),
+            EventLog(run.events).read(),
+            read_scores(run),
+        )
+
+    @property
+    def held_out(self) -> tuple[float | None, float | None]:
+        """Before, and of the result or the latest weights."""
+        if self.summary and self.summary.verdict:
+            return self.summary.eval_loss_before, self.summary.eval_loss_after
+        curve = self.curves["eval_loss"]
+        before = float(curve.means[0]) if len(curve.steps) and curve.steps[0] == 0 else None
+        return before, float(curve.means[-1]) if len(curve.steps) and curve.steps[-1] else None
+
+    def recent(self, metric: str) -> float | None:
+        values = self.curves[metric].means
+        return float(values[-max(1, len(values) // 30) :].mean()) if len(values) else None
+
+    def count(self, kind: str) -> int:
+        return sum(event.kind == kind for event in self.events)
+
+
+def write_report(folders: Sequence[RunFolder], path: Path, states: Sequence[str] = ()) -> None:
+    names = _names(folders)
+    runs = [RunView.of(run, names[at], states[at] if states else None) for at, run in enumerate(folders)]
+    x = Axis(0, max(1, *(run.last["step"] for run in runs), *(_last_marked(run) for run in runs)))
+    charts = [
+        chart(title, [run.curves[metric] for run in runs], x, is_noisy, from_zero)
+        for metric, (title, is_noisy, from_zero) in _CHARTS.items()
+    ]
+    events = sorted(((at, e) for at, run in enumerate(runs) for e in run.events), key=lambda x: x[1].time)
+    settings = list(dict.fromkeys(name for run in runs for name in run.settings))
+    page = _template().render(
+        runs=runs,
+        x=x,
+        charts=[each for each in charts if each],
+        marks=_marks(events, x),
+        mark_of=_MARKS,
+        events=events[-_EVENTS_LISTED:],
+        unlisted=max(0, len(events) - _EVENTS_LISTED),
+        settings=settings,
+        notable=[name for name in settings if _is_notable(name, runs)],
+        written=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
+        nonce=secrets.token_hex(16),
+    )
+    with whole_file(path) as scratch:
+        scratch.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _names(folders: Sequence[RunFolder]) -> list[str]:
+    """As much of the paths as tells them apart."""
+    paths = [run.path.resolve() for run in folders]
+    common = os.path.commonpath([path.parent for path in paths])
+    return [str(path.relative_to(common)) for path in paths]
+
+
+def _loss_before(run: RunFolder) -> float | None:
+    try:
+        losses = json.loads(run.baseline.read_bytes())["losses"]
+        return sum(map(float, losses["sums"])) / int(sum(losses["targets"]))
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _last_marked(run: RunView) -> int:
+    return max((event.step or 0 for event in run.events if event.kind in _MARKS), default=0)
+
+
+def _marks(events: Sequence[tuple[int, Event]], x: Axis) -> list[tuple[float, str, Event]]:
+    """The gravest last. One of a kind in each place, or thousands of events would weigh the page down."""
+    placed = {
+        (round(2 * x.place(event.step)) / 2, _MARKS[event.kind]): event
+        for _, event in reversed(events)
+        if event.kind in _MARKS and event.step is not None
+    }
+    order = list(_MARKS.values())
+    marks = ((x.place(event.step or 0), mark, event) for (_, mark), event in placed.items())
+    return sorted(marks, key=lambda each: order.index(each[1]))
+
+
+def _is_notable(setting: str, runs: Sequence[RunView]) -> bool:
+    if len(runs) == 1:
+        return setting in runs[0].asked
+    return any(run.settings.get(setting) != runs[0].settings.get(setting) for run in runs)
+
+
+def _setting_text(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+@cache
+def _template() -> Template:
+    environment = Environment(
+        loader=PackageLoader("zenith.runs.report", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "short": short,
+        "size": size_text,
+        "duration": duration_text,
+        "setting": _setting_text,
+        "commas": "{:,.0f}".format,
+        "loss": lambda value: "\N{EN DASH}" if value is None else f"{value:#.4g}",
+    }
+    return environment.get_template("page.html.jinja")

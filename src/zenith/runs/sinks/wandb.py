@@ -1,0 +1,134 @@
+"""Weights & Biases: one history, however often the run restarts.
+
+W&B drops a row whose counter is not above the last, and offline segments of one run overwrite each other
+when synced. So every row goes into a journal, replayed steps too, and its place there is its counter.
+Sending the history is then the same at any time: whatever the journal has beyond the server's counter.
+"""
+
+import logging
+import os
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from zenith.runs.document import Document
+from zenith.runs.folder import RunFolder, is_held
+from zenith.runs.logs import JsonLines
+from zenith.spec.errors import InputError, RunError, first_line
+from zenith.spec.variables import MAY_NAME_SECRETS
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_TO_CONNECT = 30
+
+
+class Identity(Document):
+    id: str
+    name: str
+    project: str
+    entity: str | None
+    config: dict[str, Any] = {}  # noqa: RUF012
+    attempts: int = 0
+    is_online: bool = False  # in the latest attempt
+
+
+class WandB:
+    def __init__(self, run: RunFolder, settings: Mapping[str, Any]) -> None:
+        self._run, self._journal = run, _journal(run)
+        self._config = {name: value for name, value in settings.items() if name not in MAY_NAME_SECRETS}
+        self._attempt = self._counter = 0
+        self._session: Any = None
+
+    def log(self, row: Mapping[str, Any]) -> None:
+        if not self._attempt:
+            self._connect(self._begin())
+        self._journal.append(entry := {**row, "attempt": self._attempt})
+        self._counter += 1
+        if self._session:
+            self._session.log(entry, step=self._counter - 1, commit=True)
+
+    def close(self, exit_code: int) -> None:
+        if self._session:
+            self._session.finish(exit_code)
+
+    def _begin(self) -> Identity:
+        self._run.wandb.mkdir(exist_ok=True)
+        earlier = Identity.read(_identity_file(self._run)) or Identity(
+            id=os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6),
+            name=os.environ.get("WANDB_NAME") or self._run.path.absolute().name,
+            project=os.environ.get("WANDB_PROJECT") or "zenith",
+            entity=os.environ.get("WANDB_ENTITY"),
+        )
+        changes = {"attempts": earlier.attempts + 1, "config": self._config, "is_online": False}
+        (identity := earlier.model_copy(update=changes)).write(_identity_file(self._run))
+        self._counter, self._attempt = self._journal.mend(), identity.attempts
+        return identity
+
+    def _connect(self, identity: Identity) -> None:
+        mode = os.environ.get("WANDB_MODE", "online")
+        if mode == "online":
+            try:
+                self._session = _open(self._run, identity, mode)
+                identity.model_copy(update={"is_online": True}).write(_identity_file(self._run))
+                _catch_up(self._session, self._journal)
+                return
+            except Exception as error:
+                logger.warning("W&B is offline (%s). `zenith status --sync` sends it.", first_line(error))
+        self._session = _open(self._run, identity, "disabled" if mode == "disabled" else "offline")
+
+
+def sync(run: RunFolder) -> int:
+    """Sends what W&B lacks of the run's history, and returns how many rows that was."""
+    identity = Identity.read(_identity_file(run))
+    if identity is None or (identity.is_online and is_held(run.trainer_lock)):
+        return 0
+    try:
+        with _open(run, identity, "online") as session:
+            return _catch_up(session, _journal(run))
+    except ImportError:
+        raise InputError("Syncing needs wandb: pip install 'zenith-train[wandb]'.") from None
+    except Exception as error:
+        raise RunError(f"W&B cannot be reached: {first_line(error)}. Has `wandb login` been run?") from error
+
+
+def _open(run: RunFolder, identity: Identity, mode: Any) -> Any:
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    wandb.setup(wandb.Settings(mode=mode, show_warnings=False))  # whoever syncs may have WANDB_MODE=offline
+    if mode == "online" and not wandb.login(prompt=False, verify=False):
+        raise PermissionError("nobody is logged in")
+    session = wandb.init(
+        **identity.model_dump(include={"id", "name", "project", "entity", "config"}),
+        dir=run.path,
+        mode=mode,
+        resume="allow" if mode == "online" else None,
+        allow_val_change=True,
+        reinit="create_new",
+        settings=wandb.Settings(
+            console="off", silent=True, show_warnings=False, init_timeout=_SECONDS_TO_CONNECT
+        ),
+    )
+    session.define_metric("*", step_metric="step")
+    return session
+
+
+def _catch_up(session: Any, journal: JsonLines) -> int:
+    """A resumed run's counter is known only once it has been given a row, which it drops if it has that."""
+    wanted, sent = 0, 0
+    for counter, row in enumerate(journal.rows()):
+        if counter >= wanted:
+            session.log(row, step=counter, commit=True)
+            sent += counter > 0 or not session.resumed
+        if counter == 0:
+            wanted = session.step
+    return sent
+
+
+def _journal(run: RunFolder) -> JsonLines:
+    return JsonLines(run.wandb / "history.jsonl")
+
+
+def _identity_file(run: RunFolder) -> Path:
+    return run.wandb / "identity.json"

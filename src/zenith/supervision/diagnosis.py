@@ -1,0 +1,36 @@
+"""Why an attempt's processes have ended: by their own pulses, or failing those by their last words."""
+
+import signal
+from collections.abc import Sequence
+
+from zenith.runs.faults import Ending, kind_in
+from zenith.runs.pulse import Pulse, first_cause
+from zenith.spec.errors import ExitCode
+
+
+def diagnose(pulses: list[Pulse], status: int, output: Sequence[str]) -> Ending:
+    """An exit status of 0 alone never means that the run is done."""
+    leader = pulses[0].ending if pulses and pulses[0].rank == 0 else None
+    if leader and leader.kind == "done":
+        return leader
+    if len(pulses) == 1 == pulses[0].ranks and leader is None and status < 0:
+        return Ending("killed", f"{pulses[0].name} was killed by {_name(-status)}", pulses[0].node)
+    if status < 0 and not any(pulse.ending for pulse in pulses):
+        return Ending("killed", f"its launcher was killed by {_name(-status)}")
+    return first_cause(pulses) or leader or _by_last_words(status, output)
+
+
+def _by_last_words(status: int, output: Sequence[str]) -> Ending:
+    lines = [line.strip() for line in output if line.strip()]
+    theirs = [line for line in lines if not line.startswith(("srun: ", "slurmstepd"))]
+    refusals = [line.removeprefix("error: ") for line in theirs if line.startswith("error: ")]
+    if status == ExitCode.BAD_INPUT and refusals:
+        return Ending("input", refusals[0])
+    if status in (128 + signal.SIGKILL, 128 + signal.SIGTERM):  # as srun reports a task's signal
+        return Ending("killed", f"a process was killed by {_name(status - 128)} as it started")
+    last = (theirs or lines or ["no message"])[-1]
+    return Ending(kind_in(last), f"it exited with status {status} before the run's end: {last}")
+
+
+def _name(number: int) -> str:
+    return next((each.name for each in signal.Signals if each == number), f"signal {number}")

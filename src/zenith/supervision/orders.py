@@ -1,0 +1,41 @@
+"""launch.json: what was launched. The run's processes read it, and so does whoever launches it next."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from zenith.runs.document import Document
+from zenith.runs.folder import RunFolder
+from zenith.spec.errors import InputError
+from zenith.spec.launch_settings import LaunchSettings
+from zenith.spec.recipe import Recipe
+
+
+class Orders(Document):
+    train: dict[str, Any]  # with paths that hold from any working directory
+    launch: dict[str, Any]
+
+    @classmethod
+    def of(cls, run: RunFolder) -> "Orders":
+        if orders := cls.read(run.launch):
+            return orders
+        raise InputError(
+            f"{run.launch} is missing or damaged. Can this node, and its container, see the folder?"
+        )
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(**self.train)
+
+    @property
+    def settings(self) -> LaunchSettings:
+        return LaunchSettings(**self.launch)
+
+    @property
+    def run(self) -> RunFolder:
+        return RunFolder(Path(self.train["output_dir"]))
+
+
+def role(name: str, *arguments: object, python: str = sys.executable) -> list[str]:
+    """The command of a launched run's process. -P keeps the working directory off the import path."""
+    return [python, "-P", "-m", "zenith", name, *map(str, arguments)]

@@ -1,0 +1,1 @@
+"""A job that carries its own supervisor."""

@@ -1,0 +1,52 @@
+"""The file of nodes to avoid: names or lists such as n[1-4], split by space or commas, with # comments."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from zenith.runs.folder import RunFolder
+from zenith.spec.errors import InputError
+from zenith.spec.launch_settings import SlurmSettings
+from zenith.supervision.slurm import client
+
+_LIST = re.compile(r"\w[\w.-]*(?:\[[\d,-]+\][\w.-]*)*")
+_OWN_LINE = re.compile(r"(?:--exclude[= ]|-x ?)(.+)")
+
+
+@dataclass(frozen=True)
+class Exclusions:
+    path: Path
+    sbatch: Sequence[str]
+
+    @classmethod
+    def of(cls, run: RunFolder, settings: SlurmSettings) -> "Exclusions":
+        return cls(Path(settings.exclude_file or run.path / "excluded_nodes.txt"), settings.sbatch)
+
+    def lists(self) -> list[str]:
+        """As the file has them now, with those of the user's own sbatch lines."""
+        own = (found[1] for line in self.sbatch if (found := _OWN_LINE.fullmatch(line)))
+        lines = (*(line.partition("#")[0] for line in self._text().splitlines()), *own)
+        return list(dict.fromkeys(each for line in lines for each in _LIST.findall(line)))
+
+    def nodes(self) -> set[str]:
+        """Without those that the cluster does not have, for which sbatch would refuse the job."""
+        named = client.node_names(self.lists())
+        return client.nodes_of().intersection(named) if named else set()
+
+    def add(self, node: str, reason: str) -> None:
+        """In one appended write, since several runs may share the file."""
+        start = "\n" * (self._text()[-1:] not in ("", "\n"))
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(
+                f"{start}{node}  # {datetime.now(UTC):%Y-%m-%d %H:%M} UTC, {' '.join(reason.split())}\n"
+            )
+
+    def _text(self) -> str:
+        try:
+            return self.path.read_text(encoding="utf-8-sig", errors="replace")
+        except FileNotFoundError:
+            return ""
+        except OSError as error:
+            raise InputError(f"exclude_file {self.path} cannot be read: {error.strerror}.") from None

@@ -1,0 +1,165 @@
+"""The inside of a job: what Slurm's signals and states mean, and when to ask for other nodes."""
+
+import logging
+import os
+import re
+import shlex
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from zenith.runs.faults import Ending
+from zenith.runs.folder import RunFolder
+from zenith.spec.errors import InputError
+from zenith.spec.launch_settings import SlurmSettings
+from zenith.supervision.ledger import Ledger, Restart
+from zenith.supervision.orders import role
+from zenith.supervision.policy import bad_node
+from zenith.supervision.site import Site, free_port
+from zenith.supervision.slurm import client
+from zenith.supervision.slurm.client import Job, SlurmError
+from zenith.supervision.slurm.exclusions import Exclusions
+from zenith.supervision.slurm.step import Step
+
+logger = logging.getLogger(__name__)
+
+# Only these name the node at fault. srun's exit lines name all that it ended, and CANCELLED the batch host.
+_NODE_FAULT = re.compile(
+    r"(?:Node failure on|Node check failed on|Task launch for \S+ failed on node) (?P<node>[\w.-]*\w).*"
+)
+_TIME_LIMIT = Ending("time_limit", "the job's time limit")
+_PREEMPTED = Ending("preempted", "the job was pre-empted")
+_REQUEUED = Ending("preempted", "the job was pre-empted or requeued")
+_CANCELLED = Ending("stopped", "the job was cancelled")
+
+
+class SlurmJob(Site):
+    def __init__(self, run: RunFolder, settings: SlurmSettings) -> None:
+        super().__init__(run)
+        if "SLURM_JOB_NODELIST" not in os.environ:
+            raise InputError("This script is for sbatch. `zenith launch --slurm` submits it.")
+        self.id, self.restarts = os.environ["SLURM_JOB_ID"], int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        self.nodes = client.node_names([os.environ["SLURM_JOB_NODELIST"]])
+        self._settings, self._exclusions = settings, Exclusions.of(run, settings)
+        self._address = client.address_of(self.nodes[0])
+        self._bad: set[str] = set()  # in case the file cannot be written
+        self._is_over = False  # this allocation is, or is about to be
+
+    def start(self, attempt: str) -> Step:
+        cpus = os.environ.get("SLURM_CPUS_PER_TASK")  # some versions of srun do not take it over from the job
+        return Step(self.command(), attempt, {"SRUN_CPUS_PER_TASK": cpus} if cpus else {})
+
+    def command(self) -> list[str]:
+        prefix = shlex.split(self._settings.container or "")
+        python = "python3" if prefix else sys.executable
+        srun = ["srun", f"--ntasks={len(self.nodes)}", "--ntasks-per-node=1", "--export=ALL"]
+        node = role("node", self.run.path, self._address, free_port(), python=python)
+        return [*srun, "--kill-on-bad-exit=1", *prefix, *node]
+
+    def log(self, line: str) -> None:
+        """Slurm has it already, from stderr."""
+
+    def meaning_of(self, number: signal.Signals) -> Ending:
+        unexplained = _TIME_LIMIT if number == signal.SIGUSR1 else super().meaning_of(number)
+        return self._accept(self._verdict() or unexplained)
+
+    def review(self, ending: Ending, output: Sequence[str]) -> Ending:
+        if verdict := self._verdict():
+            return self._accept(verdict)
+        if named := next(filter(None, map(_NODE_FAULT.search, output)), None):
+            return Ending("node", named[0], named["node"])
+        if (
+            ending.kind == "stopped" and "SIGUSR1" in ending.cause
+        ):  # `scancel --signal` skips the batch script
+            return self._accept(_REQUEUED)
+        if ending.kind == "stopped" and "SIG" in ending.cause:  # nobody has cancelled the job
+            return Ending("killed", f"a rank {ending.cause}")
+        return self._node_failure(self.nodes) or ending
+
+    def inherited(self, ledger: Ledger) -> Ending | None:
+        """The ending of an attempt whose supervisor was lost with it."""
+        if ledger.attempt is None or ledger.job != self.id:
+            return None
+        return self._node_failure(ledger.nodes) or ledger.foreseen or _REQUEUED
+
+    def learn(self, restarts: Sequence[Restart]) -> None:
+        node, ending = bad_node(restarts), restarts[-1].ending
+        if node is None:
+            return
+        with suppress(SlurmError):
+            excluded = self._exclusions.nodes()
+            if node in excluded or (ending.kind != "node" and not self._can_do_without({node, *excluded})):
+                return
+        self._bad.add(node)
+        again = "" if ending.kind == "node" else "its third fault in a row: "
+        try:
+            self._exclusions.add(node, f"job {self.id}: {again}{ending.cause}")
+        except OSError as error:
+            logger.warning("%s cannot be added to %s: %s.", node, self._exclusions.path, error.strerror)
+
+    def moves_on(self) -> bool:
+        excluded = self._bad
+        with suppress(SlurmError):  # a controller that does not answer is no reason to leave good nodes
+            excluded = excluded | self._exclusions.nodes()
+        if not self._is_over and excluded.isdisjoint(self.nodes):
+            return False
+        if not self._can_do_without(excluded):
+            raise InputError(
+                f"{self._exclusions.path} leaves fewer than the {len(self.nodes)} nodes that the job needs. "
+                "Take mended nodes out of it, or pass fewer --nodes."
+            )
+        if (job := client.job(self.id)) and job.state == "RUNNING" and job.restarts == self.restarts:
+            logger.info("Requeueing job %s.", self.id)
+            client.ask("scontrol", "requeue", self.id)
+        with suppress(SlurmError):  # only a pending job takes this. Each start checks the file anyway
+            client.ask("scontrol", "update", f"JobId={self.id}", f"ExcNodeList={','.join(sorted(excluded))}")
+        return True
+
+    def leave(self) -> None:
+        with suppress(SlurmError):
+            if (job := client.job(self.id)) and job.restarts > self.restarts:
+                client.ask("scancel", self.id)
+
+    def _accept(self, ending: Ending) -> Ending:
+        self._is_over = ending.kind != "stopped"
+        return ending
+
+    def _verdict(self) -> Ending | None:
+        """Why Slurm is ending this allocation, if it is."""
+        try:
+            job = client.job(self.id)
+        except SlurmError:
+            return None
+        if job is None:
+            return _CANCELLED
+        if job.restarts > self.restarts:
+            return self._node_failure(self.nodes) or (_PREEMPTED if _was_preempted(job) else _REQUEUED)
+        if job.state == "RUNNING":
+            return _PREEMPTED if job.is_preempted else None
+        if not (job.reason == "TimeLimit" or _was_preempted(job)):
+            return _CANCELLED
+        with suppress(SlurmError):  # at once, since SIGKILL is on its way
+            client.ask("scontrol", "requeue", self.id)
+        return _TIME_LIMIT if job.reason == "TimeLimit" else _PREEMPTED
+
+    def _node_failure(self, nodes: Sequence[str]) -> Ending | None:
+        with suppress(SlurmError):
+            for node, reason in client.failed_nodes(nodes).items():
+                return Ending("node", f"Node failure on {node}: {reason}", node)
+        return None
+
+    def _can_do_without(self, excluded: set[str]) -> bool:
+        with suppress(SlurmError):
+            return len(client.nodes_of(os.environ.get("SLURM_JOB_PARTITION")) - excluded) >= len(self.nodes)
+        return True
+
+
+def _was_preempted(job: Job) -> bool:
+    """While a job completes, only Slurm's last line in its log tells a pre-emption from a scancel."""
+    with suppress(OSError), Path(job.log).open("rb") as file:
+        file.seek(max(0, os.fstat(file.fileno()).st_size - 65_536))
+        if lines := re.findall(rf"\*\*\* JOB {job.id} ON .*".encode(), file.read()):
+            return b"DUE TO PREEMPTION" in lines[-1]
+    return job.is_preempted

@@ -1,0 +1,66 @@
+"""Tells a run that is stuck from one that is busy. Progress is a new step, whatever the log says."""
+
+import time
+from dataclasses import dataclass, field
+
+from zenith.runs.faults import Ending
+from zenith.runs.pulse import Phase, Pulses
+from zenith.spec.launch_settings import SupervisionSettings
+
+_LEAST_DEFAULT, _STEPS_OF_GRACE = 600, 10
+_LOADING_SECONDS = 60  # for which loading a library may keep a rank's heart from beating
+_LEAVING_SECONDS = 40  # for the other processes, once the leader has ended
+
+
+@dataclass
+class StallClock:
+    pulses: Pulses
+    settings: SupervisionSettings
+    phase: Phase = "starting"
+    _step: int = 0
+    _has_ended: bool = False
+    _since: float = field(default_factory=time.monotonic)
+    _slowest_step: float = 0.0
+
+    @property
+    def is_lingering(self) -> bool:
+        """Whether processes outstay a leader that has ended."""
+        return self._has_ended and time.monotonic() - self._since > _LEAVING_SECONDS
+
+    def check(self) -> Ending | None:
+        waited = self._look()
+        if self._has_ended:
+            return None
+        stall = self.settings.stall_timeout or max(_LEAST_DEFAULT, _STEPS_OF_GRACE * self._slowest_step)
+        limit, name, what = {
+            "starting": (self.settings.startup_timeout, "startup_timeout", "no first step"),
+            "training": (stall, "stall_timeout", f"no step after step {self._step}"),
+            "evaluating": (self.settings.eval_timeout, "eval_timeout", "no end to an evaluation"),
+            "saving": (self.settings.save_timeout, "save_timeout", "no end to a save"),
+        }[self.phase]
+        silence = min(limit, max(stall, _LOADING_SECONDS) if self.phase == "starting" else stall)
+        if waited <= silence:
+            return None
+        if frozen := self._frozen(silence / 2 if waited > limit else silence):
+            return frozen
+        return Ending("stall", f"stalled: {what} within {limit:g} s ({name})") if waited > limit else None
+
+    def _look(self) -> float:
+        """Returns the seconds since the leader last got anywhere."""
+        now, leader = time.monotonic(), self.pulses.of_rank(0)
+        seen = leader and (leader.phase, leader.step, leader.ending is not None)
+        if seen and seen != (self.phase, self._step, self._has_ended):
+            if self.phase in ("starting", "training") and seen[1] > self._step:
+                steps = 1 if self.phase == "starting" else seen[1] - self._step
+                self._slowest_step = max(self._slowest_step, (now - self._since) / steps)
+            (self.phase, self._step, self._has_ended), self._since = seen, now
+        return now - self._since
+
+    def _frozen(self, seconds: float) -> Ending | None:
+        """Ranks that wait for another still have a pulse."""
+        alive = [pulse for pulse in self.pulses.read() if pulse.ending is None]
+        first = min(alive, key=lambda pulse: pulse.time, default=None)
+        if first is None or (silent := time.time() - first.time) < seconds:
+            return None
+        cause = f"stalled: {first.name} has been frozen for {silent:.0f} s, at step {first.step}"
+        return Ending("stall", cause, first.node)

@@ -1,0 +1,113 @@
+"""How a run stands, from its folder alone, and from Slurm if it has a job."""
+
+import statistics
+import time
+from dataclasses import dataclass
+from typing import Literal
+
+from zenith.runs.folder import RunFolder, is_held
+from zenith.runs.logs import Event, EventLog, MetricsLog, step_seconds
+from zenith.runs.pulse import Pulses, stop_requested, this_node
+from zenith.runs.record import RunRecord
+from zenith.runs.summary import Summary, Verdict
+from zenith.spec.errors import InputError
+from zenith.supervision.ledger import Ledger
+from zenith.supervision.slurm import client
+from zenith.supervision.slurm.client import Job
+
+State = Literal["queued", "running", "finished", "stopped", "failed", "lost"]
+
+_RECENT_STEPS = 50
+_FRESH_PULSE = 5  # seconds
+_TROUBLE = ("restart", "rollback", "repeated_skips", "slowdown", "slow_rank", "damaged_checkpoint")
+
+
+@dataclass(frozen=True)
+class Status:
+    """None stands for what is not known yet."""
+
+    status: State  # lost: nothing of the run is alive, and it did not say why
+    detail: str | None  # what it is doing or waiting for, or why it ended
+    step: int
+    steps: int | None
+    loss: float | None
+    tokens_per_second: float | None
+    seconds_left: float | None
+    seconds_since_step: float | None
+    last_checkpoint: int | None
+    restarts: int  # rollovers too
+    events: tuple[Event, ...]  # each restart with its cause, and other trouble
+    verdict: Verdict | None
+    job: str | None
+    nodes: tuple[str, ...]
+
+    @property
+    def is_live(self) -> bool:
+        return self.status in ("queued", "running")
+
+
+def status_of(run: RunFolder) -> Status:
+    ledger = Ledger.read(run.ledger) or Ledger()
+    job = live_job(run)
+    state, detail = _live_state(run, ledger, job) or _final_state(run, ledger)
+    rows = MetricsLog(run.metrics).latest(_RECENT_STEPS)
+    step, seconds = rows[-1]["step"] if rows else 0, step_seconds(rows)
+    speeds = [row["tokens_per_second"] for row in rows if row["tokens_per_second"]]
+    steps = RunRecord.read(run).resolved.max_steps if run.holds_run() else None
+    events = tuple(event for event in EventLog(run.events).read() if event.kind in _TROUBLE)
+    has_more = steps and seconds and state != "finished"
+    summary = Summary.read(run.summary)
+    return Status(
+        status=state,
+        detail=detail,
+        step=step,
+        steps=steps,
+        loss=next((row["loss"] for row in reversed(rows) if row["loss"] is not None), None),
+        tokens_per_second=statistics.median(speeds) if speeds else None,
+        seconds_left=((steps or 0) - step) * statistics.fmean(seconds) if has_more else None,
+        seconds_since_step=max(0.0, time.time() - run.metrics.stat().st_mtime) if rows else None,
+        last_checkpoint=max(run.checkpoint_steps(), default=None),
+        restarts=sum(event.kind == "restart" for event in events),
+        events=events,
+        verdict=summary.verdict if summary and state == "finished" else None,
+        job=job.id if job else None,
+        nodes=ledger.nodes if job and state == "running" else (),
+    )
+
+
+def live_job(run: RunFolder) -> Job | None:
+    ledger = Ledger.read(run.ledger)
+    job = client.job(ledger.job) if ledger and ledger.job and client.is_here() else None
+    return job if ledger and job and job.is_live and job.name == ledger.job_name else None
+
+
+def check_has_no_job(run: RunFolder) -> None:
+    if job := live_job(run):
+        raise InputError(
+            f"{run.path} is live already, as job {job.id} ({job.state.lower()}). `zenith stop` ends it."
+        )
+
+
+def _live_state(run: RunFolder, ledger: Ledger, job: Job | None) -> tuple[State, str | None] | None:
+    leader = Pulses.of(run, ledger.attempt or "train").of_rank(0)
+    if leader and (leader.ending or time.time() - leader.time > _FRESH_PULSE):
+        leader = None
+    if job and job.state == "PENDING":
+        return "queued", None if job.reason == "None" else job.reason
+    # Where a file system keeps locks to one node, a job or a pulse elsewhere still shows that the run lives.
+    elsewhere = job or (leader and leader.node != this_node())
+    if not (is_held(run.trainer_lock) or is_held(run.supervisor_lock) or elsewhere):
+        return None
+    return "running", "stopping" if stop_requested(run) else leader.phase if leader else None
+
+
+def _final_state(run: RunFolder, ledger: Ledger) -> tuple[State, str | None]:
+    if summary := Summary.read(run.summary):
+        return summary.status, summary.cause
+    if (ending := ledger.foreseen) and ending.kind in ("stopped", "input", "fatal"):  # it could not write one
+        return "stopped" if ending.kind == "stopped" else "failed", ending.cause
+    if ledger.job and not client.is_here():
+        return "lost", f"job {ledger.job} may be queued, but Slurm cannot be asked from this machine"
+    if ledger.job and (job := client.job(ledger.job)) and job.state == "CANCELLED":
+        return "stopped", "the job was cancelled"
+    return "lost", "its processes are gone, and did not say why"
