@@ -189,3 +189,6 @@ def test_three_damaged_checkpoints_are_for_a_person_to_decide(recipe):
     with pytest.raises(zenith.RunError, match=r"steps 12, 8, 4 are all damaged.*--from_step"):
         zenith.train(recipe)
     assert (checkpoints_of(recipe), len(metrics_of(recipe))) == ([4, 8, 12], 12)
+    Path(recipe.output_dir, "summary.json").unlink()  # as on a disk that has no room for one
+    now = zenith.status(recipe.output_dir)
+    assert (now.status, "all damaged" in now.detail) == ("failed", True)

@@ -2,8 +2,13 @@ import os
 
 import pytest
 
+from zenith.api import roles
+from zenith.runs.folder import RunFolder
+from zenith.spec.errors import RunError
 from zenith.spec.ranks import Place
 from zenith.supervision import topology
+from zenith.supervision.orders import Orders
+from zenith.supervision.slurm.job import node_fault_in
 
 
 @pytest.fixture
@@ -41,3 +46,19 @@ def test_each_visible_gpu_gets_a_rank(machine, monkeypatch, mask, ranks):
     if mask is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
     assert (topology.ranks_here(), topology.ranks_here("cpu")) == (ranks, 2)
+
+
+def test_a_node_that_lacks_a_gpu_fails_its_check_by_name(machine, monkeypatch):
+    (program := machine / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: H100 (UUID: GPU-1)'\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("SLURMD_NODENAME", "gpu-07")
+    Orders(train={}, launch={"slurm": True, "gpus_per_node": 2}).write(machine / "launch.json")
+    with pytest.raises(RunError, match="it has 1 of 2 GPUs") as caught:
+        roles.node(RunFolder(machine), "127.0.0.1", 1)
+    output = [
+        "srun: error: gpu-01: task 0: Killed",
+        f"error: {caught.value}",
+        "*** JOB 1 ON gpu-01 CANCELLED",
+    ]
+    assert node_fault_in(output).node == "gpu-07"
+    assert node_fault_in(output[::2]) is None

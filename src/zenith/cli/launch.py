@@ -5,7 +5,7 @@ from json import dumps
 from pathlib import Path
 from typing import Annotated, Any
 
-from cyclopts import Parameter
+from cyclopts import Group, Parameter
 
 from zenith.api.launch import launch
 from zenith.cli.recipe_flags import Flags, RecipePath, recipe_from
@@ -16,12 +16,14 @@ from zenith.spec.recipe import Recipe
 from zenith.spec.recipe_layers import left_by, merged_into
 from zenith.supervision.orders import Orders
 
+_GROUP = Group("Supervision and Slurm", sort_key=0)
+
 
 def command(
     recipe: RecipePath = None,
     /,
     *,
-    how: Annotated[LaunchSettings | None, Parameter(name="*", group="Launch")] = None,
+    how: Annotated[LaunchSettings | None, Parameter(name="*", group=_GROUP)] = None,
     from_step: Annotated[int | None, Parameter(help="Go on from this step's checkpoint.")] = None,
     trial: Annotated[bool, Parameter(help="Take a few steps in a folder beside the run.")] = False,
     dry_run: Annotated[bool, Parameter(help="Print the Slurm script, and do nothing.")] = False,

@@ -21,6 +21,7 @@ from zenith.runs.faults import Ending
 from zenith.runs.folder import RunFolder
 
 ATTEMPT = "ZENITH_ATTEMPT"  # a supervisor's name for the attempt that a process belongs to
+UNSUPERVISED = "train"  # the name of any other attempt
 SUPERVISOR = "ZENITH_SUPERVISOR"  # its process, where that is on the same machine
 
 Phase = Literal["starting", "training", "evaluating", "saving"]
@@ -53,7 +54,7 @@ class Pulses:
     @classmethod
     def of(cls, run: RunFolder, attempt: str | None = None) -> "Pulses":
         """By default, those of the attempt that this process belongs to."""
-        return cls(run.pulses / (attempt or os.environ.get(ATTEMPT, "train")))
+        return cls(run.pulses / (attempt or os.environ.get(ATTEMPT, UNSUPERVISED)))
 
     def of_rank(self, rank: int) -> Pulse | None:
         return Pulse.read(self.path / f"{rank}.json")

@@ -1,5 +1,6 @@
 """How a run stands, from its folder alone, and from Slurm if it has a job."""
 
+import logging
 import statistics
 import time
 from dataclasses import dataclass
@@ -7,13 +8,15 @@ from typing import Literal
 
 from zenith.runs.folder import RunFolder, is_held
 from zenith.runs.logs import Event, EventLog, MetricsLog, step_seconds
-from zenith.runs.pulse import Pulses, stop_requested, this_node
+from zenith.runs.pulse import UNSUPERVISED, Pulses, first_cause, stop_requested, this_node
 from zenith.runs.record import RunRecord
 from zenith.runs.summary import Summary, Verdict
 from zenith.spec.errors import InputError
 from zenith.supervision.ledger import Ledger
 from zenith.supervision.slurm import client
-from zenith.supervision.slurm.client import Job
+from zenith.supervision.slurm.client import Job, SlurmError
+
+logger = logging.getLogger(__name__)
 
 State = Literal["queued", "running", "finished", "stopped", "failed", "lost"]
 
@@ -48,8 +51,12 @@ class Status:
 
 def status_of(run: RunFolder) -> Status:
     ledger = Ledger.read(run.ledger) or Ledger()
-    job = live_job(run)
-    state, detail = _live_state(run, ledger, job) or _final_state(run, ledger)
+    try:
+        job, doubt = _job_in(ledger), None if client.is_here() else "Slurm is not on this machine"
+    except SlurmError as error:  # the folder still tells most of it
+        job, doubt = None, str(error)
+    was_cancelled, job = bool(job and job.state == "CANCELLED"), job if job and job.is_live else None
+    state, detail = _live_state(run, ledger, job) or _final_state(run, ledger, was_cancelled, doubt)
     rows = MetricsLog(run.metrics).latest(_RECENT_STEPS)
     step, seconds = rows[-1]["step"] if rows else 0, step_seconds(rows)
     speeds = [row["tokens_per_second"] for row in rows if row["tokens_per_second"]]
@@ -76,9 +83,8 @@ def status_of(run: RunFolder) -> Status:
 
 
 def live_job(run: RunFolder) -> Job | None:
-    ledger = Ledger.read(run.ledger)
-    job = client.job(ledger.job) if ledger and ledger.job and client.is_here() else None
-    return job if ledger and job and job.is_live and job.name == ledger.job_name else None
+    job = _job_in(Ledger.read(run.ledger) or Ledger())
+    return job if job and job.is_live else None
 
 
 def check_has_no_job(run: RunFolder) -> None:
@@ -88,8 +94,13 @@ def check_has_no_job(run: RunFolder) -> None:
         )
 
 
+def _job_in(ledger: Ledger) -> Job | None:
+    job = client.job(ledger.job) if ledger.job and client.is_here() else None
+    return job if job and job.name == ledger.job_name else None
+
+
 def _live_state(run: RunFolder, ledger: Ledger, job: Job | None) -> tuple[State, str | None] | None:
-    leader = Pulses.of(run, ledger.attempt or "train").of_rank(0)
+    leader = _pulses(run, ledger).of_rank(0)
     if leader and (leader.ending or time.time() - leader.time > _FRESH_PULSE):
         leader = None
     if job and job.state == "PENDING":
@@ -101,13 +112,22 @@ def _live_state(run: RunFolder, ledger: Ledger, job: Job | None) -> tuple[State,
     return "running", "stopping" if stop_requested(run) else leader.phase if leader else None
 
 
-def _final_state(run: RunFolder, ledger: Ledger) -> tuple[State, str | None]:
+def _final_state(
+    run: RunFolder, ledger: Ledger, was_cancelled: bool, doubt: str | None
+) -> tuple[State, str | None]:
+    if ledger.job and doubt:
+        logger.warning("Job %s may be queued without that showing: %s", ledger.job, doubt)
     if summary := Summary.read(run.summary):
         return summary.status, summary.cause
-    if (ending := ledger.foreseen) and ending.kind in ("stopped", "input", "fatal"):  # it could not write one
+    # A full disk has no room for a summary, but a pulse is rewritten in place.
+    ended = [pulse for pulse in _pulses(run, ledger).read() if pulse.ending]
+    ending = ledger.foreseen or first_cause(ended)
+    if ending and ending.kind in ("stopped", "input", "fatal"):
         return "stopped" if ending.kind == "stopped" else "failed", ending.cause
-    if ledger.job and not client.is_here():
-        return "lost", f"job {ledger.job} may be queued, but Slurm cannot be asked from this machine"
-    if ledger.job and (job := client.job(ledger.job)) and job.state == "CANCELLED":
+    if was_cancelled:
         return "stopped", "the job was cancelled"
     return "lost", "its processes are gone, and did not say why"
+
+
+def _pulses(run: RunFolder, ledger: Ledger) -> Pulses:
+    return Pulses.of(run, ledger.attempt or UNSUPERVISED)

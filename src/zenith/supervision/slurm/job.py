@@ -68,14 +68,16 @@ class SlurmJob(Site):
     def review(self, ending: Ending, output: Sequence[str]) -> Ending:
         if verdict := self._verdict():
             return self._accept(verdict)
-        if named := next(filter(None, map(_NODE_FAULT.search, output)), None):
-            return Ending("node", named[0], named["node"])
+        if fault := node_fault_in(output):
+            return fault
         if (
             ending.kind == "stopped" and "SIGUSR1" in ending.cause
         ):  # `scancel --signal` skips the batch script
             return self._accept(_REQUEUED)
         if ending.kind == "stopped" and "SIG" in ending.cause:  # nobody has cancelled the job
             return Ending("killed", f"a rank {ending.cause}")
+        # An earlier step that cannot be killed keeps these nodes busy for good.
+        self._is_over = any("step creation temporarily disabled" in line for line in output)
         return self._node_failure(self.nodes) or ending
 
     def inherited(self, ledger: Ledger) -> Ending | None:
@@ -154,6 +156,11 @@ class SlurmJob(Site):
         with suppress(SlurmError):
             return len(client.nodes_of(os.environ.get("SLURM_JOB_PARTITION")) - excluded) >= len(self.nodes)
         return True
+
+
+def node_fault_in(output: Sequence[str]) -> Ending | None:
+    named = next(filter(None, map(_NODE_FAULT.search, output)), None)
+    return Ending("node", named[0], named["node"]) if named else None
 
 
 def _was_preempted(job: Job) -> bool:
