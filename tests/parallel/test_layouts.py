@@ -75,7 +75,8 @@ def alone(tmp_path_factory):
 def results_of(recipe):
     """The final model, the adapter and the EQ heads, whichever the run has."""
     run = Path(recipe.output_dir)
-    assert (files := [*run.glob("*/*.safetensors"), *run.glob("*.safetensors")])
+    files = [*run.glob("*/*.safetensors"), *run.glob("*.safetensors")]
+    assert files
     return {file.relative_to(run): load_file(file) for file in files}
 
 

@@ -104,3 +104,10 @@ def test_two_nodes_in_their_own_network_namespaces_train_together(recipe, tmp_pa
             cleanup.callback(agents[-1].terminate)
         assert [agent.wait(180) for agent in agents] == [0, 0]
     assert losses_of(together) == pytest.approx(losses_of(recipe), abs=1e-4)
+
+
+@pytest.mark.parametrize(("device", "remedy"), [("xla", "Install torch-xla"), ("tt", "pjrt-plugin-tt")])
+def test_a_missing_back_end_says_how_to_install_it(recipe, device, remedy, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_xla", None)
+    with pytest.raises(zenith.InputError, match=remedy):
+        zenith.train(recipe.but(device=device))

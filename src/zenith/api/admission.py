@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from zenith.api.engines import check_for_xla
 from zenith.api.forecast import (
     Forecast,
     foresee,
@@ -16,6 +17,7 @@ from zenith.api.forecast import (
 )
 from zenith.api.preparation import Preparation
 from zenith.kernels.plain import Kernels
+from zenith.kernels.xla import XlaKernels
 from zenith.planning.extent import Extent
 from zenith.planning.job import Job
 from zenith.planning.layout import Layout, check_layout, check_processes
@@ -26,7 +28,7 @@ from zenith.runs.pulse import ATTEMPT
 from zenith.spec.defaults import check
 from zenith.spec.errors import InputError
 from zenith.spec.ranks import Place
-from zenith.spec.recipe import Recipe
+from zenith.spec.recipe import XLA_DEVICES, Recipe
 from zenith.spec.wording import size_text, train_command
 from zenith.supervision.topology import ranks_here
 
@@ -41,9 +43,13 @@ def check_has_data(recipe: Recipe) -> None:
 def check_runnable(recipe: Recipe, place: Place) -> None:
     check_has_data(recipe)
     check_listeners(recipe)
-    check_processes(Layout.of(recipe, place.size))
+    if recipe.device not in XLA_DEVICES:
+        check_processes(Layout.of(recipe, place.size))
+    elif place.size > 1:
+        raise InputError(
+            f"On device {recipe.device} one process drives all chips. Start it without torchrun."
+        )
     check(recipe, ranks_of(recipe, place))
-    notice_idle_parallelism(recipe, place.size)
     if recipe.architecture and recipe.adapts:
         logger.warning("An adapter on random weights learns little. It serves to try out memory and speed.")
     if place.size == 1 and ATTEMPT not in os.environ and (ranks := ranks_here(recipe.device)) > 1:
@@ -60,7 +66,12 @@ def ranks_of(recipe: Recipe, place: Place) -> int:
 
 def forecast_here(prepared: Preparation, kernels: Kernels, place: Place) -> Forecast:
     model = inventory_of(prepared.recipe, prepared.base, prepared.new_tokens)
-    machine = replace(this_machine(kernels, place.local_size), devices=place.size)
+    devices = kernels.chips if isinstance(kernels, XlaKernels) else place.size
+    if isinstance(kernels, XlaKernels):
+        check_for_xla(prepared.recipe, model, devices)
+        model = replace(model, can_recompute=False)  # the compiler would merge the two computations
+    notice_idle_parallelism(prepared.recipe, devices)
+    machine = replace(this_machine(kernels, place.local_size), devices=devices)
     job = Job(prepared.recipe, model, Extent.of(prepared.corpus), machine)
     check_layout(job.layout, model)
     return foresee(job, prepared.base)

@@ -169,7 +169,7 @@ class Attempt:
     def _kernels_for_one_copy(self) -> Kernels:
         """A model that took several devices may not fit on one, but a CPU can map its file."""
         kernels = self.loop.engine.model.kernels
-        is_at_hand = self.world.size == 1 or kernels.device.type == "cpu"
+        is_at_hand = kernels.device.type == "cpu" or (self.world.size == 1 and kernels.device.type != "xla")
         return kernels if is_at_hand else choose_kernels(MachineSettings(device="cpu"))
 
     def _restore_result(self) -> Measurement | None:

@@ -1,4 +1,4 @@
-"""Chooses how a model's passes run: on one device, or on a mesh."""
+"""Chooses how a model's passes run: on one device, on a mesh, or through XLA."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,8 +12,25 @@ from zenith.parallel.engine import Engine
 from zenith.parallel.mesh import Mesh
 from zenith.parallel.world import World
 from zenith.planning.activations import ring_block
+from zenith.planning.inventory import Inventory
 from zenith.planning.layout import Layout
-from zenith.spec.recipe import ParallelSettings
+from zenith.spec.errors import InputError
+from zenith.spec.recipe import ParallelSettings, Recipe
+
+
+def check_for_xla(recipe: Recipe, model: Inventory, chips: int) -> None:
+    obstacles = {
+        "A family that runs through transformers' own module": model.shape is None,
+        "A mixture of experts": model.shape and model.shape.experts,
+        "gradient_checkpointing": recipe.gradient_checkpointing,
+        "pipeline_parallel_size": recipe.pipeline_parallel_size > 1,
+    }
+    if obstacle := next((name for name, applies in obstacles.items() if applies), None):
+        raise InputError(f"{obstacle} does not work on device {recipe.device}. Leave out one or the other.")
+    if chips % (needed := Layout.of(recipe, chips).group):
+        raise InputError(
+            f"The parallel sizes count chips, and multiply to {needed}. Make that divide the {chips} here."
+        )
 
 
 def kernels_for(settings: ParallelSettings, kernels: Kernels, world: World) -> Kernels:
@@ -29,6 +46,10 @@ def engine_for(
 ) -> Engine:
     """On several ranks the model is hollow, and gets its share of `stored`."""
     device = model.kernels.device
+    if device.type == "xla":
+        from zenith.parallel.xla import XlaEngine
+
+        return XlaEngine(model, limit, settings)
     block = ring_block(settings, device.type == "cpu", model.kernels.attention_block)
     if world.size == 1:
         return BlockwiseEngine(model, limit, block) if block else Engine(model, limit)

@@ -14,7 +14,7 @@ from zenith.planning.job import Job
 from zenith.planning.layout import Layout
 from zenith.planning.memory import mapped_bytes
 from zenith.spec.defaults import LORA_RANK
-from zenith.spec.recipe import ParallelSettings, Recipe
+from zenith.spec.recipe import XLA_DEVICES, Recipe
 from zenith.spec.wording import size_text
 
 logger = logging.getLogger(__name__)
@@ -49,11 +49,15 @@ def warn_of(forecast: Forecast) -> None:
         logger.warning("%s", warning)
 
 
-def notice_idle_parallelism(settings: ParallelSettings, devices: int) -> None:
+def notice_idle_parallelism(settings: Recipe, devices: int) -> None:
     reasons = {
         "shard": Layout.of(settings, devices).shards == 1 and "no two devices would hold the same weights",
         "ring_overlap": "attention is exact, so it sees all that an overlap would add",
-        "use_noc_optimization": "it is for Tenstorrent's compiler, which Zenith does not drive yet",
+        "use_noc_optimization": settings.device != "tt" and "it is for Tenstorrent's compiler, on device tt",
+        **dict.fromkeys(
+            ("use_ring_attention", "ring_chunk_size"),
+            settings.device in XLA_DEVICES and "XLA's compiler decides how attention is divided",
+        ),
     }
     for name, reason in reasons.items():
         if reason and getattr(settings, name):

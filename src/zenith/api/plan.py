@@ -159,7 +159,7 @@ def _on_the_devices_there_are(job: Job) -> Job:
 
 def _pace(forecast: Forecast, base: StoredModel, kernels: Kernels | None) -> Pace | None:
     job = forecast.job
-    if not forecast.fit.fits:
+    if not forecast.fit.fits or (kernels and kernels.device.type == "xla"):  # that would time its compiler
         return None
     if kernels is None:
         return rated_pace(job)

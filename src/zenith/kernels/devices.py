@@ -13,14 +13,17 @@ import torch
 from zenith.kernels.cpu import CpuKernels, NativeKernels
 from zenith.kernels.native.library import BuildError, load_library
 from zenith.kernels.plain import Kernels
+from zenith.kernels.xla import open_xla
 from zenith.spec.errors import InputError
 from zenith.spec.ranks import Place
-from zenith.spec.recipe import Device, MachineSettings, Precision
+from zenith.spec.recipe import XLA_DEVICES, Device, MachineSettings, Precision
 
 logger = logging.getLogger(__name__)
 
 
 def choose_kernels(settings: MachineSettings) -> Kernels:
+    if settings.device in XLA_DEVICES:
+        return _xla_kernels(settings)
     device = _choose_device(settings.device)
     dtype = _choose_dtype(device, settings.mixed_precision)
     if fp8 := settings.mixed_precision == "fp8":
@@ -80,6 +83,13 @@ def peak_memory(device: torch.device) -> int:
     if status.exists() and (peak := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
         return int(peak[1]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _xla_kernels(settings: MachineSettings) -> Kernels:
+    if settings.mixed_precision == "fp8":
+        raise InputError(f"Zenith has no FP8 on device {settings.device}. Pass --mixed_precision bf16.")
+    dtype = torch.float32 if settings.mixed_precision == "f32" else torch.bfloat16
+    return open_xla(settings.device, dtype, getattr(settings, "use_noc_optimization", False))
 
 
 def _choose_device(name: Device) -> torch.device:

@@ -39,7 +39,7 @@ def divide(model: Decoder, axis: Axis) -> Division:
             _sum_over_ranks(module, axis)
             for name, layer in module.named_modules():
                 if isinstance(layer, Linear):
-                    _divide_linear(layer, int(name.endswith(_OUT_OF_THE_MODULE)), axis, division)
+                    _divide_linear(layer, cut_dimension(f"{name}.weight") or 0, axis, division)
             # A router is called by the block, so all ranks do all of its work.
             division.summed |= {
                 id(x) for name, x in module.named_parameters() if not name.startswith("gate.")
@@ -55,6 +55,15 @@ def divide(model: Decoder, axis: Axis) -> Division:
         model.kernels, replace(model.shape, kv_heads=model.shape.kv_heads // axis.size)
     )
     return division
+
+
+def cut_dimension(name: str) -> int | None:
+    """Of the matrix with this name: the dimension that is divided, if one is."""
+    layer, _, kind = name.replace(".lora.", ".").rpartition(".")
+    if not layer.endswith(("_proj", "embed_tokens", "lm_head")):
+        return None
+    dim = int(layer.endswith(_OUT_OF_THE_MODULE))
+    return dim if kind in ("weight", "ba"[dim]) else None
 
 
 def _sum_over_ranks(module: nn.Module, axis: Axis) -> None:

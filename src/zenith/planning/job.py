@@ -64,4 +64,5 @@ class Job:
         return math.ceil(self.rank_samples / self.samples_in(limit))
 
     def _most_samples(self, limit: PassLimit) -> int:
-        return min(limit.samples or self.rank_samples, self.rank_samples)
+        """A pipeline needs a pass for each stage."""
+        return min(limit.samples or self.rank_samples, math.ceil(self.rank_samples / self.layout.pipeline))

@@ -60,13 +60,18 @@ def mapped_bytes(job: Job) -> int:
         return 0
     if job.model.shape is None:  # transformers maps the base's file, and the result's as it is written
         return job.model.file_bytes + _F32 * job.model.parameters
-    return job.model.block_bytes * job.recipe.adapts
+    return job.model.block_bytes * job.recipe.adapts * _maps_blocks(job) // job.layout.pipeline
 
 
 def optimizer_bytes(job: Job) -> int:
     """On all devices together. AdamW has two moments a parameter, and Muon one."""
     matrices = job.trainable if job.recipe.adapts else job.model.hidden_matrices
     return _F32 * (2 * job.trainable - matrices * (job.recipe.optimizer == "muon"))
+
+
+def _maps_blocks(job: Job) -> bool:
+    """A rank that has only a part of each quantised matrix copies that part."""
+    return job.machine.is_cpu and job.layout.tensor == job.layout.shards == 1
 
 
 def _share(job: Job) -> float:
@@ -85,12 +90,13 @@ def _trained_here(job: Job) -> float:
 
 def _weights(job: Job) -> float:
     model, size, layout = job.model, job.value_bytes, job.layout
-    # Sharded, a device gathers the layer it is in and the next, or else a table.
-    gathered = size * max(2 * model.linear / model.layers, model.table) / layout.tensor * (layout.shards > 1)
+    # Sharded, a device gathers its tables, the layer that it is in, and the next.
+    tables = model.table * (1 if model.tied or layout.pipeline > 1 else 2)
+    gathered = size * (tables + 2 * model.linear / model.layers) / layout.tensor * (layout.shards > 1)
     if not job.recipe.adapts:
         copies = 0 if layout.shards > 1 else _matmul_copies(job)
         return (_F32 * model.parameters + copies) * _share(job) + gathered
-    quantized, blocks = model.in_blocks, 0.0 if job.machine.is_cpu else model.block_bytes
+    quantized, blocks = model.in_blocks, 0.0 if _maps_blocks(job) else model.block_bytes
     if job.recipe.use_qlora and not quantized:
         quantized, blocks = model.linear, model.linear / _WEIGHTS_A_BLOCK * _BYTES_A_BLOCK
     expanded = size * min(BAND, max(2 * model.largest, model.table)) * (quantized > 0)

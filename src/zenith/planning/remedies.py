@@ -91,7 +91,7 @@ def _of_execution(job: Job, devices: int) -> list[list[_Change]]:
     options = (
         (smaller_passes, _Change(0.1, {"batch_size": "auto"})),
         (recipe.gradient_checkpointing is False, _Change(0.3, {"gradient_checkpointing": True})),
-        (job.value_bytes == 4, _Change(0.5, {"mixed_precision": "bf16"})),
+        (recipe.mixed_precision == "f32", _Change(0.5, {"mixed_precision": "bf16"})),
     )
     return [list(_layouts(job, devices)), *([_NONE, change] for applies, change in options if applies)]
 

@@ -12,6 +12,7 @@ from zenith.spec.settings import Location, Settings
 from zenith.spec.watch_settings import WatchSettings
 
 Device = Literal["auto", "cpu", "cuda", "mps"]
+XLA_DEVICES = ("xla", "tt")  # only for training
 Precision = Literal["auto", "f32", "bf16", "fp8"]
 ScheduleName = Literal["cosine", "linear", "constant", "wsd"]
 
@@ -165,6 +166,8 @@ class MachineSettings(Settings):
 
 
 class ComputeSettings(MachineSettings):
+    device: Literal[Device, "xla", "tt"] = "auto"  # type: ignore[assignment]
+    """Where to compute. auto takes cuda, then mps, then cpu. tt is xla with Tenstorrent's plug-in."""
     gradient_checkpointing: bool | None = None
     """Recompute each layer in the backward pass: less memory, more time. Default: where memory is short."""
     fp8_recipe: Annotated[Literal["tensorwise"], BeforeValidator(_current_scaling)] = "tensorwise"
@@ -172,8 +175,6 @@ class ComputeSettings(MachineSettings):
 
 
 class ParallelSettings(Settings):
-    """`plan` takes all of these. `train` runs on one device."""
-
     tensor_parallel_size: int = Field(default=1, ge=1)
     """Devices that share each matrix."""
     pipeline_parallel_size: int = Field(default=1, ge=1)
@@ -183,7 +184,7 @@ class ParallelSettings(Settings):
     shard: bool = False
     """Divide weights, gradients and optimiser state among the devices that would each hold a copy (FSDP)."""
     use_ring_attention: bool = False
-    """Pass keys and values round the context-parallel devices. On one, attention goes in blocks anyway."""
+    """Pass keys and values round the context-parallel devices. On one, attention goes in blocks."""
     ring_chunk_size: int | None = Field(default=None, ge=1)
     """The most tokens in a block of ring attention."""
     ring_overlap: int | None = Field(default=None, ge=0)

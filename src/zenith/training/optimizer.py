@@ -49,8 +49,13 @@ class Optimizer:
                 "boost": max(1, _EQ_RATE / (settings.learning_rate or 1)),
             },
         ]
+        is_xla = any(x.device.type == "xla" for x in self._weights.values())  # which fuses for itself
         adamw = torch.optim.AdamW(
-            groups, betas=(settings.beta1, settings.beta2), eps=settings.eps, fused=True
+            groups,
+            betas=(settings.beta1, settings.beta2),
+            eps=settings.eps,
+            fused=not is_xla,
+            capturable=is_xla,
         )
         self._precision = _StayInF32 if self._by_muon and matmul_dtype == torch.float32 else nullcontext
         self._rules: list[torch.optim.Optimizer] = [adamw]

@@ -1,0 +1,101 @@
+"""Passes of a few fixed shapes, for XLA. On several chips, marks tell its compiler how to divide the work."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import numpy as np
+import torch
+import torch_xla
+from torch import Tensor
+from torch.nn import functional
+from torch_xla.distributed import spmd
+
+from zenith.kernels.plain import Kernels
+from zenith.kernels.xla import XlaKernels
+from zenith.model.batch import MicroBatch, PassLimit
+from zenith.model.language_model import LanguageModel, Memory
+from zenith.parallel.engine import Engine, OfBatch
+from zenith.parallel.tensor import cut_dimension
+from zenith.spec.recipe import ParallelSettings
+from zenith.spec.sample import NO_TARGET, Sample
+
+_FEWEST_TOKENS, _MOST_TOKENS = 128, 2048  # in a pass, whose mask is their square; a longer sample goes alone
+_MOST_SAMPLES = 32
+
+
+@dataclass(frozen=True)
+class FilledBatch(MicroBatch):
+    """Its samples' boundaries are values on the device, and decide no shape."""
+
+    def attention(
+        self, kernels: Kernels, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        distance = self.positions[:, None] - self.positions
+        seen = (self.owners[:, None] == self.owners) & (distance >= 0) & (distance < (window or len(q)))
+        scores = torch.einsum("tgrd,sgd->grts", q.unflatten(1, (k.shape[1], -1)), k).float() * scale
+        weights = scores.masked_fill(~seen, -torch.inf).softmax(-1).to(v.dtype)
+        return torch.einsum("grts,sgd->tgrd", weights, v).flatten(1, 2)
+
+
+class XlaEngine(Engine):
+    def __init__(self, model: LanguageModel, limit: PassLimit, settings: ParallelSettings) -> None:
+        self._slots = min(limit.samples or _MOST_SAMPLES, _MOST_SAMPLES)
+        super().__init__(model, PassLimit(min(limit.tokens, _MOST_TOKENS), self._slots))
+        self._mesh, chips, tensor = None, cast(XlaKernels, model.kernels).chips, settings.tensor_parallel_size
+        if chips > 1:
+            self._mesh = spmd.Mesh(np.arange(chips), (chips // tensor, tensor), ("copies", "tensor"))
+            for name, weight in model.named_weights().items():
+                if weight.ndim == 2:
+                    spmd.mark_sharding(weight, self._mesh, _marks(name, settings.shard))
+        torch_xla.sync()
+
+    def backpropagate(self, passes: Iterable[MicroBatch], objective: OfBatch) -> None:
+        for batch in passes:
+            objective(batch).backward()
+            torch_xla.sync()
+
+    def conclude_step(self, applied: bool) -> dict[str, Any]:
+        torch_xla.sync()  # so that the update is a graph of its own
+        return super().conclude_step(applied)
+
+    def read(self, memories: Sequence[Memory], tokens: Sequence[Sequence[int]]) -> Tensor:
+        """A cache would grow, so each sequence is read from its start."""
+        logits = []
+        for memory, more in zip(memories, tokens, strict=True):
+            memory.tokens += more
+            batch = self._batch([_without_targets(memory.tokens)], None)
+            last = torch.tensor([len(memory.tokens) - 1]).to(batch.tokens.device)
+            logits.append(self.model.logits(replace(batch, predicting=last)).cpu())
+        return torch.cat(logits)
+
+    def _batch(self, samples: Sequence[Sample], dropout_keys: Sequence[Tensor] | None) -> MicroBatch:
+        """Filled to a power of two by one more sample, and to a fixed count of samples by empty ones."""
+        used, device = sum(map(len, samples)), self.model.kernels.device
+        size = max(_FEWEST_TOKENS, 1 << (used - 1).bit_length())
+        filling = [_without_targets([0] * (size - used))] + [_without_targets([])] * (
+            self._slots - len(samples)
+        )
+        keys = dropout_keys and [functional.pad(torch.cat(list(dropout_keys)), (0, size - used))]
+        batch = FilledBatch.of([*samples, *filling], device, keys)
+        following = np.concatenate([np.append(sample.labels[1:], NO_TARGET) for sample in samples])
+        targets = torch.from_numpy(np.pad(following, (0, size - used), constant_values=NO_TARGET))
+        if self._mesh is not None:
+            spmd.mark_sharding(batch.tokens, self._mesh, ("copies",))
+        return replace(
+            batch, predicting=torch.arange(size).to(device), targets=targets.to(device, torch.long)
+        )
+
+
+def _marks(name: str, shard: bool) -> tuple[str | None, ...]:
+    """The axis of the mesh that divides each dimension of a matrix."""
+    marks: list[str | None] = [None, None]
+    if (dim := cut_dimension(name)) is not None:
+        marks[dim] = "tensor"
+    if shard:
+        marks[marks.index(None)] = "copies"
+    return tuple(marks)
+
+
+def _without_targets(tokens: Sequence[int]) -> Sample:
+    return Sample(np.array(tokens, np.int32), np.full(len(tokens), NO_TARGET, np.int32))
