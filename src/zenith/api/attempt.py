@@ -169,7 +169,9 @@ class Attempt:
     def _kernels_for_one_copy(self) -> Kernels:
         """A model that took several devices may not fit on one, but a CPU can map its file."""
         kernels = self.loop.engine.model.kernels
-        is_at_hand = kernels.device.type == "cpu" or (self.world.size == 1 and kernels.device.type != "xla")
+        if kernels.device.type == "xla":  # whose older torch cannot describe the processor
+            return choose_kernels(MachineSettings(device="cpu", mixed_precision="f32", compile="off"))
+        is_at_hand = kernels.device.type == "cpu" or self.world.size == 1
         return kernels if is_at_hand else choose_kernels(MachineSettings(device="cpu"))
 
     def _restore_result(self) -> Measurement | None:
