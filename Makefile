@@ -15,7 +15,7 @@ demo: setup
 	$(BIN)/zenith train examples/demo.yaml --overwrite
 
 test: setup
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # torch-xla needs an older torch, so it has an environment of its own: 7 GB.
 .venv-xla/.installed: pyproject.toml constraints.txt
