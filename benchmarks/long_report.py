@@ -4,11 +4,11 @@ python benchmarks/long_report.py
 """
 
 import json
+import os
 import random
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -31,9 +31,10 @@ def write_metrics(path: Path) -> None:
 
 
 def timed(name: str, action: Callable[[], object]) -> None:
-    started = time.perf_counter()
+    before = os.times()
     action()
-    print(f"{name}: {time.perf_counter() - started:.1f} s")
+    _, _, user, system, wall = (after - then for after, then in zip(os.times(), before, strict=True))
+    print(f"{name}: {wall:.1f} s, with {user + system:.1f} s of CPU time")
 
 
 def main() -> None:

@@ -24,7 +24,8 @@ def recipe(recipe):
 
 @pytest.fixture
 def histories(monkeypatch, tmp_path):
-    wandb = pytest.importorskip("wandb")
+    import wandb
+
     with wandb_server() as (url, found):
         monkeypatch.setenv("WANDB_BASE_URL", url)
         monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
@@ -103,10 +104,11 @@ def test_without_a_login_it_goes_offline_and_sync_says_what_to_do(recipe, histor
 
 
 def test_tensorboard_shows_each_step_once(recipe):
-    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
     lose_steps_4_and_5(recipe := recipe.but(report_to="tensorboard"))
     zenith.train(recipe)
-    losses = reader.EventAccumulator(str(Path(recipe.output_dir) / "tensorboard")).Reload().Scalars("loss")
+    losses = EventAccumulator(str(Path(recipe.output_dir) / "tensorboard")).Reload().Scalars("loss")
     assert [(x.step, x.value) for x in losses] == [(x["step"], x["loss"]) for x in metrics_of(recipe)]
 
 
