@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from zenith.kernels.plain import Kernels
 from zenith.model.layer_inputs import LayerInputs
@@ -65,13 +66,22 @@ class SharedExperts(MixtureOfExperts):
         self._shared_down = Projection(kernels, self.down_proj)
 
     def _through_experts(self, x: Tensor, dispatch: Dispatch, keys: Tensor | None) -> Tensor:
-        gate_up = dispatch.spread(self._shared_gate_up(x, None))
+        # What the experts do apart is k rows a token to keep, and little to compute again.
+        parts = x, self._shared_gate_up(x, None), dispatch, keys
+        hidden, update = checkpoint(self._apart, *parts, use_reentrant=False, preserve_rng_state=False)
+        out = self._shared_down(hidden, None)
+        return out if update is None else out + update
+
+    def _apart(
+        self, x: Tensor, shared: Tensor, dispatch: Dispatch, keys: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The mix of what the experts feed the down projection, and of what their adapters add to it."""
+        gate_up = dispatch.spread(shared)
         if (update := self._gate_up.update(dispatch.spread(x), dispatch.groups, keys)) is not None:
             gate_up = gate_up + update
         hidden = self._kernels.gate(gate_up, self._activation)
-        out = self._shared_down(dispatch.mix(hidden), None)
         update = self._down.update(hidden, dispatch.groups, keys)
-        return out if update is None else out + dispatch.mix(update)
+        return dispatch.mix(hidden), None if update is None else dispatch.mix(update)
 
 
 def mixture_of_experts(kernels: Kernels, shape: ModelShape, router: Router) -> MixtureOfExperts:

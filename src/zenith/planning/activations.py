@@ -45,6 +45,7 @@ def in_flight(job: Job) -> float:
     inner = shape.intermediate_size if shape else 4 * job.model.width
     if shape and shape.experts:
         inner = shape.experts.top_k * (shape.experts.width + shape.hidden_size)
+        inner *= 1 + shape.experts.shared  # with the rows that it computes again
     return job.value_bytes * 3 * inner / job.layout.tensor + 2 * between_layers(job)
 
 
@@ -87,12 +88,13 @@ def _mlp(job: Job, shape: ModelShape) -> float:
 def _experts(job: Job, shape: ModelShape, experts: ExpertShape) -> float:
     """A token has a row for each of its experts, and `mix` keeps the rows that it weighs."""
     width, inner = shape.hidden_size, experts.width / job.layout.tensor
+    scores = 2 * experts.count + 8 * experts.top_k  # and indices, of two f32's size
+    if experts.shared:  # its rows are recomputed. In f32 the router's input is the layer's own
+        return job.value_bytes * (2 * inner + width) + _F32 * (scores + width * (job.value_bytes < _F32))
     row = (2 if job.machine.native else 3) * inner + width
     if not job.recipe.adapts or job.model.experts_adapted:
         row += _projection(job, _GATE_UP, width) + _projection(job, {"down_proj"}, inner)
-    router_trains = not job.recipe.adapts or experts.shared
-    scores = 2 * experts.count + 8 * experts.top_k  # and indices, of two f32's size
-    return job.value_bytes * experts.top_k * row + _F32 * (scores + width * router_trains)
+    return job.value_bytes * experts.top_k * row + _F32 * (scores + width * (not job.recipe.adapts))
 
 
 def _zaya(job: Job, shape: ModelShape) -> float:
