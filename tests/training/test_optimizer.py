@@ -35,3 +35,17 @@ def test_muon_takes_the_hidden_matrices_and_adamw_the_rest(dtype, tolerance):
             reference.step()
     torch.testing.assert_close(list(ours.values()), theirs, atol=tolerance, rtol=0)
     assert torch.equal(ours["model.layers.0.mlp.up_proj.weight"], hidden) == (dtype == torch.bfloat16)
+
+
+def test_eq_heads_have_a_least_rate_and_zayas_router_a_greatest():
+    rates = {
+        "model.layers.0.mlp.gate.weight": 2e-4,
+        "model.layers.0.mlp.gate.router_mlp.fc1.weight": 5e-5,
+        "eq_adapter.heads": 1e-3,
+    }
+    weights = {name: torch.nn.Parameter(torch.zeros(2, 2)) for name in rates}
+    optimizer = Optimizer(Weights.whole(weights), StepSettings(learning_rate=2e-4), torch.float32)
+    for weight in weights.values():
+        weight.grad = torch.ones(2, 2)
+    optimizer.step(1e-4)  # half of the peak; Adam's first step is the rate itself
+    assert {name: -2 * weight[0, 0].item() for name, weight in weights.items()} == pytest.approx(rates)

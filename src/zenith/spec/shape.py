@@ -260,5 +260,9 @@ def is_of_expert(name: str) -> bool:
     return without_expert(name) != name
 
 
+def is_of_zaya_router(name: str) -> bool:
+    return ".mlp.gate." in name and not name.endswith(ROUTER)
+
+
 def shares_experts(config: Mapping[str, Any]) -> bool:
     return bool(config.get(SHARED_EXPERTS))

@@ -1,6 +1,7 @@
 """AdamW, or Muon with AdamW, over this rank's f32 weights, with the state keyed by parameter name."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any
@@ -14,9 +15,11 @@ from zenith.model.vocabulary import is_hidden_matrix
 from zenith.parallel.engine import Weights
 from zenith.parallel.shares import Share, local_part
 from zenith.spec.recipe import StepSettings
+from zenith.spec.shape import is_of_zaya_router
 
 _STATE = "/"  # model.norm.weight/exp_avg
 _EQ_RATE = 1e-3  # at the peak, at least: the EQ heads start from nothing, and a full fine-tune's would not do
+_ZAYA_ROUTER_RATE = 5e-5  # at most: a faster router outruns its balance bias, and experts starve
 
 
 class _StayInF32(TorchFunctionMode):
@@ -35,20 +38,19 @@ class Optimizer:
         self._by_muon = {  # it needs each matrix whole
             name: share.as_one(self._weights[name])
             for name, share in self._shares.items()
-            if settings.optimizer == "muon" and is_hidden_matrix(name, share.whole)
+            if settings.optimizer == "muon"
+            and is_hidden_matrix(name, share.whole)
+            and not is_of_zaya_router(name)
         }
         by_adamw = {name: x for name, x in self._weights.items() if name not in self._by_muon}
-        others = [x for name, x in by_adamw.items() if not name.startswith(PREFIX)]
-        eq_heads = [x for name, x in by_adamw.items() if name.startswith(PREFIX)]
+        alike: defaultdict[tuple[float, float], list[Tensor]] = defaultdict(list)
+        for name, x in by_adamw.items():
+            decay = settings.weight_decay if x.ndim >= 2 and not name.startswith(PREFIX) else 0.0
+            alike[decay, _rate_factor(name, settings.learning_rate)].append(x)
         groups = [
-            {"params": [x for x in others if x.ndim >= 2], "weight_decay": settings.weight_decay},
-            {"params": [x for x in others if x.ndim < 2], "weight_decay": 0.0},
-            {
-                "params": eq_heads,
-                "weight_decay": 0.0,
-                "boost": max(1, _EQ_RATE / (settings.learning_rate or 1)),
-            },
-        ]
+            {"params": params, "weight_decay": decay, "factor": factor}
+            for (decay, factor), params in alike.items()
+        ] or [{"params": []}]
         is_xla = any(x.device.type == "xla" for x in self._weights.values())  # which fuses for itself
         adamw = torch.optim.AdamW(
             groups,
@@ -87,7 +89,7 @@ class Optimizer:
             whole.grad = None if gradient is None else self._shares[name].as_one(gradient)
         for rule in self._rules:
             for group in rule.param_groups:
-                group["lr"] = rate * group.get("boost", 1)
+                group["lr"] = rate * group.get("factor", 1)
             with self._precision():
                 rule.step()
         # The model's bf16 copies go by version, and a fused kernel writes behind autograd's back.
@@ -122,3 +124,11 @@ class Optimizer:
                 continue
             value = read(key, share).to(weight.device, copy=True).contiguous()
             self._state_of[name][moment] = share.as_one(value) if name in self._by_muon else value
+
+
+def _rate_factor(name: str, peak: float | None) -> float:
+    if peak and name.startswith(PREFIX):
+        return max(1, _EQ_RATE / peak)
+    if peak and is_of_zaya_router(name):
+        return min(1, _ZAYA_ROUTER_RATE / peak)
+    return 1
