@@ -1,6 +1,6 @@
 """Upcycling, the EQ adapter, ZAYA1 and FP8 on real models and data.
 
-    python benchmarks/extensions.py --data FOLDER [--checks upcycling emotion parity cold gsm8k]
+    python benchmarks/extensions.py --data FOLDER [--checks upcycling emotion parity ...]
 
 FOLDER holds WikiText-2's wiki.test.raw and wiki.valid.raw, gsm8k_train.jsonl, and GoEmotions'
 goemotions_dev.tsv, goemotions_test.tsv and goemotions_emotions.txt. `upcycling` runs llama-perplexity.
@@ -21,6 +21,12 @@ import numpy as np
 from safetensors.torch import load_file
 
 import zenith
+from zenith.formats.loading import load_model
+from zenith.formats.source import open_model
+from zenith.inference.parity import parity as compare
+from zenith.kernels.devices import choose_kernels
+from zenith.spec.recipe import MachineSettings
+from zenith.spec.sample import Sample
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 ZAYA_RECIPE = Path(__file__).parent.parent / "recipes" / "zaya1" / "mi300x-fp8.yaml"
@@ -48,9 +54,8 @@ def upcycling(data: Path, scratch: Path) -> None:
     for name, recipe in (("dense", dense), ("upcycled", upcycled)):
         plan = zenith.plan(recipe.but(device="cpu"), hardware="16GB")
         print(
-            f"{name}: {plan.trainable_parameters:,} weights train, in {plan.memory_bytes / 1e9:.2f} GB by plan"
+            f"{name}: {plan.trainable_parameters:,} weights train, {plan.memory_bytes / 1e9:.2f} GB planned"
         )
-    print(f"peak memory of the two runs: {moe.peak_memory_bytes / 1e9:.2f} GB")
     print(f"cosine between two experts' changes of up_proj: {_likeness(run / 'adapter')}")
     zenith.export(run, to="gguf", output=gguf, quant="f16")
     ours = zenith.evaluate(run, perplexity=text, max_seq_length=512, limit=4, mixed_precision="f32")
@@ -90,11 +95,18 @@ def emotion(data: Path, scratch: Path) -> None:
 
 
 def parity(data: Path, scratch: Path) -> None:
-    """With no step before it, so nothing could have warmed a scale up."""
+    """On every token of 8 problems. No step comes before it, so nothing could have warmed a scale up."""
+    stored = open_model(MODEL)
+    rows = [np.array(stored.tokenizer.encode(text), np.int32) for text in _gsm8k(data)[:8]]
+    models = [load_model(stored, choose_kernels(MachineSettings(mixed_precision=x))) for x in ("f32", "fp8")]
+    print(f"FP8 against f32, whole problems: {compare(*models, [Sample(row, row) for row in rows])}")
+
+
+def chunk_parity(data: Path, scratch: Path) -> None:
+    """As `zenith eval` takes it: on the second halves of chunks that cut across problems."""
     (problems := scratch / "gsm8k.txt").write_text("\n\n".join(_gsm8k(data)[:200]), encoding="utf-8")
-    for text in (problems, data / "wiki.valid.raw"):
-        found = zenith.evaluate(MODEL, perplexity=text, max_seq_length=512, limit=8, parity_precision="fp8")
-        print(f"FP8 against f32 on {text.name}: {found.parity}")
+    found = zenith.evaluate(MODEL, perplexity=problems, max_seq_length=512, limit=8, parity_precision="fp8")
+    print(f"FP8 against f32, chunks: {found.parity}")
 
 
 def cold(data: Path, scratch: Path) -> None:
@@ -117,7 +129,7 @@ def gsm8k(data: Path, scratch: Path) -> None:
         architecture="zaya1-7m",
         train_data=_write_rows(scratch / "text.jsonl", ({"text": text} for text in _gsm8k(data))),
         max_seq_length=128,
-        global_batch_size=4,
+        global_batch_size=2,
         max_steps=200,
         eval_every=200,
         eval_batches=8,
@@ -153,7 +165,7 @@ def _metrics(run: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
-CHECKS = {check.__name__: check for check in (upcycling, emotion, parity, cold, gsm8k)}
+CHECKS = {check.__name__: check for check in (upcycling, emotion, parity, chunk_parity, cold, gsm8k)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
