@@ -1,5 +1,6 @@
 """The `zenith` command: picks a subcommand, and turns its errors into one message and an exit status."""
 
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -54,6 +55,7 @@ def run(arguments: Sequence[str]) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    logging.getLogger("zenith").propagate = False  # a library may give the root logger a handler of its own
     try:
         status = run(sys.argv[1:] if arguments is None else arguments)
         sys.stdout.flush()
