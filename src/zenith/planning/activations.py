@@ -66,7 +66,8 @@ def _norms(job: Job, shape: ModelShape) -> float:
         return _F32 * 2 * shape.hidden_size + job.value_bytes * (of_heads + of_updates)
     # PyTorch's works in f32. On a CPU it is several operations, and keeps the normed values for its weight.
     copies = 2 if job.machine.is_cpu and not job.recipe.adapts else 1
-    return copies * _F32 * (2 * shape.hidden_size + of_heads + of_updates)
+    in_place = of_heads * (job.machine.is_cpu and job.value_bytes == _F32)  # views of the fused projection
+    return _F32 * (copies * (2 * shape.hidden_size + of_heads + of_updates) - in_place)
 
 
 def _attention(job: Job, shape: ModelShape) -> float:
