@@ -113,6 +113,7 @@ def test_bad_input_exits_2_with_one_message_before_any_weights_load(
 
 def test_an_unreachable_hub_exits_2(recipe):
     environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    recipe = recipe.but(mixed_precision="f32")  # or a CPU without bf16 gets a notice first
     result = subprocess.run(
         command_for(recipe.but(base_model="nobody/no-model")), env=environment, capture_output=True, text=True
     )

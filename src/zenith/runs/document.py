@@ -24,7 +24,7 @@ class Document(BaseModel):
             if content["version"] > cls.model_fields["version"].default:
                 raise InputError(f"{path} was written by a newer Zenith. Upgrade to go on with this run.")
             return cls.model_validate(content)
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
             return None
 
     def write(self, path: Path) -> None:

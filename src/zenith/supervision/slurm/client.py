@@ -59,6 +59,16 @@ def ask(*command: str, stdin: str = "") -> str:
     return result.stdout
 
 
+def exclude(number: str, nodes: Iterable[str], *, requeue: bool) -> None:
+    """Only a pending job takes a new list, and requeueing sends SIGTERM to all of the job's processes.
+
+    So one shell that ignores the signal does both. A refused list is no error: each start checks for itself.
+    """
+    update = 'scontrol update JobId="$1" ExcNodeList="$2" || true'
+    script = "trap '' TERM; " + 'scontrol requeue "$1" || exit; ' * requeue + update
+    ask("sh", "-c", script, "sh", number, ",".join(sorted(nodes)))
+
+
 def job(number: str) -> Job | None:
     """None once Slurm has forgotten it."""
     try:

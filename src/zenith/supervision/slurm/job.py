@@ -112,11 +112,10 @@ class SlurmJob(Site):
                 f"{self._exclusions.path} leaves fewer than the {len(self.nodes)} nodes that the job needs. "
                 "Take mended nodes out of it, or pass fewer --nodes."
             )
-        if (job := client.job(self.id)) and job.state == "RUNNING" and job.restarts == self.restarts:
+        job = client.job(self.id)
+        if is_running := bool(job and job.state == "RUNNING" and job.restarts == self.restarts):
             logger.info("Requeueing job %s.", self.id)
-            client.ask("scontrol", "requeue", self.id)
-        with suppress(SlurmError):  # only a pending job takes this. Each start checks the file anyway
-            client.ask("scontrol", "update", f"JobId={self.id}", f"ExcNodeList={','.join(sorted(excluded))}")
+        client.exclude(self.id, excluded, requeue=is_running)
         return True
 
     def leave(self) -> None:
