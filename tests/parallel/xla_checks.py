@@ -11,7 +11,7 @@ import zenith
 from running import command_for, final_weights, metrics_of
 from tiny import EXAMPLE_CHATS, save_tiny
 
-LORA = {"use_lora": True, "lora_dropout": 0.1}
+LORA = {"use_lora": True, "lora_dropout": 0.1, "gradient_checkpointing": True}
 
 
 @pytest.fixture

@@ -69,7 +69,6 @@ def forecast_here(prepared: Preparation, kernels: Kernels, place: Place) -> Fore
     devices = kernels.chips if isinstance(kernels, XlaKernels) else place.size
     if isinstance(kernels, XlaKernels):
         check_for_xla(prepared.recipe, model, devices)
-        model = replace(model, can_recompute=False)  # the compiler would merge the two computations
     notice_idle_parallelism(prepared.recipe, devices)
     machine = replace(this_machine(kernels, place.local_size), devices=devices)
     job = Job(prepared.recipe, model, Extent.of(prepared.corpus), machine)

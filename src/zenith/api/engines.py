@@ -22,7 +22,6 @@ def check_for_xla(recipe: Recipe, model: Inventory, chips: int) -> None:
     obstacles = {
         "A family that runs through transformers' own module": model.shape is None,
         "A mixture of experts": model.shape and model.shape.experts,
-        "gradient_checkpointing": recipe.gradient_checkpointing,
         "pipeline_parallel_size": recipe.pipeline_parallel_size > 1,
     }
     if obstacle := next((name for name, applies in obstacles.items() if applies), None):

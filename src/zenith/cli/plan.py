@@ -88,5 +88,7 @@ def _conclusion(plan: "Plan", best: str | None) -> Iterator[str]:
         yield "It would with any of these, best first:" if best else "No setting makes it fit."
         yield from (f"  {remedy.describe(plan.devices)}" for remedy in plan.remedies)
         yield from ("The first, as a command:", f"  {best}") if best else ()
-    if (plan.remedies[0].devices if plan.remedies else plan.devices) > 1:
-        yield "This Zenith plans for several devices, but trains on one."
+    if plan.hardware == "p300":
+        yield "There, pass --device tt."
+    elif (devices := plan.remedies[0].devices if plan.remedies else plan.devices) > 1:
+        yield f"`zenith launch` in place of `zenith train`, or torchrun, starts its {devices} processes."

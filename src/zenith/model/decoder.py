@@ -1,6 +1,7 @@
 """Our one decoder. Its modules carry Hugging Face's names, and are born on the meta device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -39,6 +40,9 @@ class Trunk(nn.Module):
             self.input_hidden_states_bias = blank(shape.hidden_size)
         self.norm = Norm(kernels, shape, shape.hidden_size)
         self.recompute = False
+        self.checkpoint: Callable[..., Stream] = partial(
+            checkpoint, use_reentrant=False, preserve_rng_state=False
+        )
         self._kernels, self._shape = kernels, shape
         ropes = {layer.rope for layer in shape.layers}
         self._ropes = {rope: RopeTable(rope, shape.head_dim, shape.context_length) for rope in ropes}
@@ -55,7 +59,7 @@ class Trunk(nn.Module):
                 continue
             inputs = LayerInputs(batch, angles[layer.rope], None if cache is None else cache[index])
             if self.recompute and torch.is_grad_enabled():
-                stream = _recomputed(block, stream, inputs)
+                stream = self.checkpoint(partial(_through, block, inputs), *stream)
             else:
                 stream = block(stream, inputs)
         return stream
@@ -84,12 +88,9 @@ class Trunk(nn.Module):
         return Outcome(states, carried[0] / max(1, sum(layer.routed for layer in self._shape.layers)))
 
 
-def _recomputed(block: nn.Module, stream: Stream, inputs: LayerInputs) -> Stream:
-    """The stream goes in tensor by tensor, since autograd does not look inside a tuple."""
-    after: Stream = checkpoint(
-        lambda *parts: block(parts, inputs), *stream, use_reentrant=False, preserve_rng_state=False
-    )
-    return after
+def _through(block: nn.Module, inputs: LayerInputs, *stream: Tensor) -> Stream:
+    """The stream comes tensor by tensor, since autograd does not look inside a tuple."""
+    return cast(Stream, block(stream, inputs))
 
 
 class Decoder(LanguageModel):

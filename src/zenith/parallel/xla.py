@@ -1,6 +1,6 @@
 """Passes of a few fixed shapes, for XLA. On several chips, marks tell its compiler how to divide the work."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -10,11 +10,14 @@ import torch_xla
 from torch import Tensor
 from torch.nn import functional
 from torch_xla.distributed import spmd
+from torch_xla.utils.checkpoint import checkpoint
 
 from zenith.kernels.plain import Kernels
 from zenith.kernels.xla import XlaKernels
 from zenith.model.batch import MicroBatch, PassLimit
+from zenith.model.decoder import Decoder
 from zenith.model.language_model import LanguageModel, Memory
+from zenith.model.layer_inputs import Stream
 from zenith.parallel.engine import Engine, OfBatch
 from zenith.parallel.tensor import cut_dimension
 from zenith.spec.recipe import ParallelSettings
@@ -42,6 +45,7 @@ class XlaEngine(Engine):
     def __init__(self, model: LanguageModel, limit: PassLimit, settings: ParallelSettings) -> None:
         self._slots = min(limit.samples or _MOST_SAMPLES, _MOST_SAMPLES)
         super().__init__(model, PassLimit(min(limit.tokens, _MOST_TOKENS), self._slots))
+        cast(Decoder, model).model.checkpoint = _checkpoint
         self._mesh, chips, tensor = None, cast(XlaKernels, model.kernels).chips, settings.tensor_parallel_size
         if chips > 1:
             self._mesh = spmd.Mesh(np.arange(chips), (chips // tensor, tensor), ("copies", "tensor"))
@@ -85,6 +89,12 @@ class XlaEngine(Engine):
         return replace(
             batch, predicting=torch.arange(size).to(device), targets=targets.to(device, torch.long)
         )
+
+
+def _checkpoint(layer: Callable[..., Stream], *stream: Tensor) -> Stream:
+    """XLA's keeps its compiler from merging the two computations. It needs an input that wants a gradient."""
+    inputs = (x if x.requires_grad else x.detach().requires_grad_() for x in stream)
+    return cast(Stream, checkpoint(layer, *inputs, preserve_rng_state=False))
 
 
 def _marks(name: str, shard: bool) -> tuple[str | None, ...]:

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 
 from zenith.spec.errors import InputError
-from zenith.spec.recipe import XLA_DEVICES, Recipe
+from zenith.spec.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ def resolve(recipe: Recipe, facts: Facts) -> ResolvedRecipe:
         "warmup_steps": math.ceil(steps / 20),
         "eval_every": min(max(math.ceil(steps / 5), 10), 500),
     }
-    if recipe.use_qlora and (facts.width or 0) > _WIDEST_SMALL_MODEL and recipe.device not in XLA_DEVICES:
+    if recipe.use_qlora and (facts.width or 0) > _WIDEST_SMALL_MODEL:
         chosen["gradient_checkpointing"] = True
     if recipe.gradient_accumulation_steps:
         chosen["batch_size"] = math.ceil(size / recipe.gradient_accumulation_steps / facts.ranks)
