@@ -1,9 +1,9 @@
 """The peak memory of a rank under each kind of parallelism, beside what `zenith plan` says.
 
-    python benchmarks/parallel_memory.py
+    python benchmarks/parallel_memory.py [wide] [long]
 
-Each run is two steps of all weights of gpt-100m in f32, on two samples of 1,024 tokens. Exits with 1 unless
-every split needs less than one process, and is within 15% of its plan.
+Each run is two steps of all weights in f32. In `wide` the weights take most of the memory, and in `long` the
+activations do. Exits with 1 unless every split needs less than one process, and is within 15% of its plan.
 """
 
 import json
@@ -16,20 +16,14 @@ import zenith
 from zenith.spec.wording import as_flags
 
 BOUND = 0.15
-RUN = zenith.Recipe(
-    architecture="gpt-100m",
-    mock_data=True,
-    max_steps=2,
-    global_batch_size=2,
-    device="cpu",
-    mixed_precision="f32",
-)
-LAYOUTS = {
-    "one process": {},
-    "sharded": {"shard": True},
-    "tensor": {"tensor_parallel_size": 2},
-    "pipeline": {"pipeline_parallel_size": 2},
-    "context": {"context_parallel_size": 2},
+RUN = zenith.Recipe(mock_data=True, max_steps=2, device="cpu", mixed_precision="f32")
+LONG_MODEL = {"extends": "gpt-30m", "max_position_embeddings": 4096}
+JOBS = {
+    "wide": (
+        RUN.but(architecture="gpt-100m", global_batch_size=2),
+        [{"shard": True}, {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}],
+    ),
+    "long": (RUN.but(architecture=LONG_MODEL, global_batch_size=1), [{"context_parallel_size": 2}]),
 }
 
 
@@ -41,20 +35,22 @@ def peak(recipe: zenith.Recipe, ranks: int) -> int:
         return json.loads(subprocess.check_output([sys.executable, *command]))["peak_memory_bytes"]
 
 
-def main() -> None:
-    print("| Layout | Ranks | Planned GB | Measured GB |\n|---|---|---|---|")
+def holds(job: str) -> bool:
+    run, layouts = JOBS[job]
     figures = []
-    for name, settings in LAYOUTS.items():
-        recipe, ranks = RUN.but(**settings), 2 if settings else 1
+    for layout in ({}, *layouts):
+        recipe, ranks = run.but(**layout), 2 if layout else 1
         planned, measured = (
             zenith.plan(recipe, hardware="1TB", devices=ranks).memory_bytes,
             peak(recipe, ranks),
         )
         figures.append((planned, measured))
-        print(f"| {name} | {ranks} | {planned / 1e9:.2f} | {measured / 1e9:.2f} |", flush=True)
+        print(f"| {job} | {as_flags(layout)} | {planned / 1e9:.2f} | {measured / 1e9:.2f} |", flush=True)
     falls = all(measured < figures[0][1] for _, measured in figures[1:])
-    sys.exit(0 if falls and all(abs(planned / measured - 1) <= BOUND for planned, measured in figures) else 1)
+    return falls and all(abs(planned / measured - 1) <= BOUND for planned, measured in figures)
 
 
 if __name__ == "__main__":
-    main()
+    print("| Job | Layout | Planned GB | Measured GB |\n|---|---|---|---|")
+    results = [holds(job) for job in sys.argv[1:] or JOBS]
+    sys.exit(0 if all(results) else 1)

@@ -107,9 +107,19 @@ class Attempt:
         if loop.progress.step and self.world.leads:
             logger.info("Resuming after step %d.", loop.progress.step)
             loop.watch.journal.event("resume", f"after step {loop.progress.step}", loop.progress.step)
-        loop.run(corpus.steps(recipe.global_batch_size, loop.progress.step), held_out, stop)
+        if self._is_beyond_saving(baseline):
+            logger.warning("Even before it diverged the model was worse than at the start, so the run ends.")
+        else:
+            loop.run(corpus.steps(recipe.global_batch_size, loop.progress.step), held_out, stop)
         with loop.watch.heart.during("saving"):
             return self._conclude(baseline, previews)
+
+    def _is_beyond_saving(self, baseline: Baseline) -> bool:
+        """It has been rolled back to weights that were ruined already, and would only diverge again."""
+        progress, start = self.loop.progress, baseline.losses
+        is_rolled_back = bool(self.loop.watch.recovery.done.since(progress.step + 1))
+        is_ruined = bool(start and progress.best and judge(start, progress.best.losses) == "worse")
+        return is_rolled_back and is_ruined and self.prepared.recipe.keep == "best"
 
     def _measure_baseline(self, previews: Previews) -> Baseline:
         count = self.prepared.recipe.measured_samples(len(self.prepared.corpus.held_out))
