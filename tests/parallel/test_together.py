@@ -111,3 +111,8 @@ def test_a_missing_back_end_says_how_to_install_it(recipe, device, remedy, monke
     monkeypatch.setitem(sys.modules, "torch_xla", None)
     with pytest.raises(zenith.InputError, match=remedy):
         zenith.train(recipe.but(device=device))
+
+
+def test_xla_cannot_do_without_compiling(recipe):
+    with pytest.raises(zenith.InputError, match="always compiles"):
+        zenith.train(recipe.but(device="xla", compile="off"))

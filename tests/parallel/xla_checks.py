@@ -38,7 +38,7 @@ def compilations():
 @pytest.mark.parametrize("method", [{}, LORA, {"use_qlora": True}], ids=["full", "lora", "qlora"])
 def test_it_matches_the_cpu_and_stops_compiling(on_cpu, method, tmp_path):
     on_cpu = on_cpu.but(**method)
-    on_xla = on_cpu.but(device="xla", output_dir=tmp_path / "xla")
+    on_xla = on_cpu.but(device="xla", compile="auto", output_dir=tmp_path / "xla")
     before = compilations()
     assert zenith.train(on_xla).replies == zenith.train(on_cpu).replies
     first = compilations()
@@ -54,6 +54,7 @@ def test_it_matches_the_cpu_and_stops_compiling(on_cpu, method, tmp_path):
 
 def test_one_process_divides_the_model_over_four_chips(on_cpu, tmp_path):
     zenith.train(on_cpu)
-    on_xla = on_cpu.but(device="xla", output_dir=tmp_path / "xla", tensor_parallel_size=2, shard=True)
+    on_xla = on_cpu.but(device="xla", compile="auto", output_dir=tmp_path / "xla")
+    on_xla = on_xla.but(tensor_parallel_size=2, shard=True)
     subprocess.run(command_for(on_xla), env=os.environ | {"CPU_NUM_DEVICES": "4"}, check=True)
     assert_same(on_xla, on_cpu)

@@ -88,6 +88,8 @@ def peak_memory(device: torch.device) -> int:
 def _xla_kernels(settings: MachineSettings) -> Kernels:
     if settings.mixed_precision == "fp8":
         raise InputError(f"Zenith has no FP8 on device {settings.device}. Pass --mixed_precision bf16.")
+    if settings.compile == "off":
+        raise InputError(f"compile is off, but device {settings.device} always compiles. Leave it out.")
     dtype = torch.float32 if settings.mixed_precision == "f32" else torch.bfloat16
     return open_xla(settings.device, dtype, getattr(settings, "use_noc_optimization", False))
 
