@@ -9,6 +9,8 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
+
 from outside import SHARED
 
 TOOL = SHARED / "tools" / "slurm-local"
@@ -32,6 +34,13 @@ def until(condition, seconds=60):
         assert time.monotonic() < deadline, f"not within {seconds} s"
         time.sleep(0.1)
     return value
+
+
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+    except psutil.NoSuchProcess:
+        return True
 
 
 def slurm(*command):

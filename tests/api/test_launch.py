@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 import zenith
-from cluster import until
+from cluster import has_ended, until
 from outside import require
 from running import after_step, assert_same_run, checkpoints_of, contents, events_of, flags_of, metrics_of
 from zenith.cli.app import run as command
@@ -48,10 +48,6 @@ def rank_in_training(recipe, rank=0, beyond=0):
         return next((x for x in pulses if x and x.step > beyond and x.ending is None), None)
 
     return psutil.Process(until(find, 120).pid)
-
-
-def is_gone(process):
-    return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
 
 
 def test_it_outlives_a_kill_and_a_damaged_checkpoint_and_a_teammate_can_follow(recipe, tmp_path, capsys):
@@ -87,7 +83,7 @@ def test_under_torchrun_a_killed_rank_is_named_and_a_signal_waits_for_a_slow_sav
         family = psutil.Process(launch.pid).children(recursive=True)
         victim.kill()
         until(lambda: events_of(recipe, "restart"))
-        assert all(map(is_gone, family))
+        until(lambda: all(map(has_ended, family)), 5)
         (slow := rank_in_training(recipe, rank=1)).suspend()
         for number in (signal.SIGUSR1, signal.SIGTERM):
             slow.parent().send_signal(number)
@@ -110,7 +106,7 @@ def test_it_goes_on_from_an_earlier_step_and_saves_if_its_supervisor_is_killed(r
         until(lambda: events_of(recipe, "resume"), 120)
         rank = rank_in_training(recipe)
         launch.kill()
-    until(lambda: is_gone(rank))
+    until(lambda: has_ended(rank))
     now = zenith.status(recipe.output_dir)
     assert (now.status, now.detail, now.last_checkpoint) == ("stopped", "its supervisor was killed", now.step)
     assert events_of(recipe, "resume") == ["after step 10"]

@@ -5,13 +5,14 @@ import os
 import signal
 import sys
 import threading
+from contextlib import suppress
 
 import psutil
 import pytest
 
 import stand_in
 import zenith
-from cluster import until
+from cluster import has_ended, until
 from zenith.runs.alerts import Alerts
 from zenith.runs.folder import RunFolder
 from zenith.runs.logs import EventLog, MetricsLog
@@ -114,7 +115,8 @@ def test_workers_that_never_had_a_pulse_are_judged_by_their_last_words(run, prog
 def test_it_leaves_no_orphan(run):
     supervise(run, "orphan@1")
     pid = int((run.path / "orphan").read_text())
-    assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    with suppress(psutil.NoSuchProcess):
+        until(lambda: has_ended(psutil.Process(pid)), 5)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])

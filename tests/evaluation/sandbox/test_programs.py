@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from benchmarking import require_sandbox
+from cluster import has_ended, until
 from zenith import InputError, RunError
 from zenith.evaluation.sandbox.programs import Sandbox
 
@@ -44,13 +45,6 @@ def scratch(monkeypatch, tmp_path_factory):
     return folder
 
 
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 def test_programs_that_misbehave_fail_alone_and_leave_nothing(sandbox, scratch):
     programs = [program for bad in MISBEHAVING for program in (bad, "print('fine')")]
     earlier, started = set(psutil.Process().children(recursive=True)), set()
@@ -59,7 +53,8 @@ def test_programs_that_misbehave_fail_alone_and_leave_nothing(sandbox, scratch):
         while wait(runs, timeout=0.2).not_done:
             started |= set(psutil.Process().children(recursive=True)) - earlier
     assert [run.result() for run in runs] == [x for reason in MISBEHAVING.values() for x in (reason, None)]
-    assert started and all(map(has_ended, started))
+    assert started
+    until(lambda: all(map(has_ended, started)), 5)  # a killed process closes its pipe before it is gone
     assert not list(scratch.iterdir())
 
 
