@@ -14,6 +14,7 @@ constexpr int VECTORS = BLOCK / LANES;
 constexpr float HIDDEN = -1e30f;  // the score of a key that a query may not see
 
 constexpr int STRIP = 2 * TILE_ROWS;  // keys whose scores the backward pass holds at a time
+constexpr int SEGMENT = 8;            // blocks of queries, and of keys, in a task of the backward pass
 
 // A softmax weight from its logarithm to base 2. One that is about to be rounded to bf16 needs only a cubic.
 template <int PER>
@@ -41,21 +42,22 @@ struct Block {
   i64 count;     // BLOCK, but at the end of a sample
 };
 
+// The queries of blocks [first, end) with the keys of the SEGMENT blocks from first_key on.
+struct Meeting {
+  i64 first, end, first_key;
+};
+
 struct Layout {
   std::vector<Block> blocks;
-  std::vector<i64> first_blocks;  // of each sample, and the end
   i64 heads, kv_heads, size, padded, window;
   float scale, log2_scale;
 
   Layout(const i64* bounds, i64 samples, i64 heads, i64 kv_heads, i64 size, i64 window, double scale)
       : heads(heads), kv_heads(kv_heads), size(size), padded(round_up(size, TILE_COLUMNS)), window(window),
         scale(scale), log2_scale(scale * M_LOG2E) {
-    for (i64 sample = 0; sample < samples; sample++) {
-      first_blocks.push_back(blocks.size());
+    for (i64 sample = 0; sample < samples; sample++)
       for (i64 token = bounds[sample]; token < bounds[sample + 1]; token += BLOCK)
         blocks.push_back({token, token - bounds[sample], std::min<i64>(BLOCK, bounds[sample + 1] - token)});
-    }
-    first_blocks.push_back(blocks.size());
   }
 
   i64 count() const { return blocks.size(); }
@@ -64,6 +66,20 @@ struct Layout {
   i64 first_visible(i64 queries) const {
     const i64 position = blocks[queries].position;
     return queries - position / BLOCK + std::max<i64>(0, position - window + 1) / BLOCK;
+  }
+
+  // In round r each segment of queries meets the keys r segments back. No two meetings of a round share a
+  // gradient, so one long sample keeps many threads busy.
+  std::vector<std::vector<Meeting>> rounds() const {
+    std::vector<std::vector<Meeting>> rounds;
+    for (i64 first = 0, end; first < count(); first = end) {
+      for (end = first + 1; end < count() && blocks[end].position % (SEGMENT * BLOCK) != 0;) end++;
+      for (i64 round = 0, key = first; key + SEGMENT > first_visible(first); round++, key -= SEGMENT) {
+        if (round == i64(rounds.size())) rounds.emplace_back();
+        rounds[round].push_back({first, end, key});
+      }
+    }
+    return rounds;
   }
 
   // Hides the keys that lie after a query or beyond its window. The first query is `ahead` of the first key.
@@ -195,9 +211,11 @@ void attention_backward(Heads<const T> q, Heads<const T> k, Heads<const T> v, He
   const Packer<T> pack{layout};
   const i64 blocks = layout.count(), words = pack.words(), padded = layout.padded, floats = BLOCK * padded;
   const i64 depth = (layout.size + PER - 1) / PER, channels = round_up(layout.size, ROW_MULTIPLE);
-  const i64 samples = layout.first_blocks.size() - 1, kv_tasks = layout.kv_heads * blocks;
+  const i64 kv_tasks = layout.kv_heads * blocks;
+  const auto rounds = layout.rounds();
   Scratch<float> keys(kv_tasks * words), paired_keys(kv_tasks * words), values(kv_tasks * words);
   Scratch<float> dkeys(layout.heads * blocks * floats), dvalues(layout.heads * blocks * floats);  // per query head
+  Scratch<float> unfinished(rounds.size() > 1 ? layout.heads * blocks * floats : 0);  // dq, from round to round
 #pragma omp parallel
   {
 #pragma omp for
@@ -207,58 +225,66 @@ void attention_backward(Heads<const T> q, Heads<const T> k, Heads<const T> v, He
       pack.rows(values + task * words, v, layout.blocks[task % blocks], task / blocks);
     }
     Scratch<float> queries(words), paired_queries(words), douts(words), paired_douts(words);
-    Scratch<float> scratch(floats), dqueries(floats);
+    Scratch<float> scratch(floats), finished_at_once(floats);
     alignas(64) float scores[STRIP * BLOCK], dweights[STRIP * BLOCK], log_sum[BLOCK], expected[BLOCK];
     alignas(64) float weights[STRIP * BLOCK / PER], dscores[STRIP * BLOCK / PER], paired_dscores[BLOCK * BLOCK / PER];
-#pragma omp for schedule(dynamic)
-    for (i64 task = 0; task < samples * layout.heads; task++) {
-      const i64 sample = task / layout.heads, head = task % layout.heads, kv = layout.kv_head(head) * blocks;
-      for (i64 index = layout.first_blocks[sample]; index < layout.first_blocks[sample + 1]; index++) {
-        const Block& block = layout.blocks[index];
-        pack.columns(queries, scratch, q, block, head);
-        pack.columns(douts, scratch, dout, block, head);
-        pack.paired(paired_queries, q, block, head);
-        pack.paired(paired_douts, dout, block, head);
-        for (i64 row = 0; row < BLOCK; row++) {
-          Vec dot = {};
-          for (i64 at = 0; at < padded; at += LANES)
-            dot += pack.fetch(out, block, head, row, at) * pack.fetch(dout, block, head, row, at);
-          expected[row] = sum(dot);
-          log_sum[row] = row < block.count ? log_sums[(head * blocks + index) * BLOCK + row] : -HIDDEN;
-        }
-        std::fill_n(dqueries + 0, floats, 0.f);
-        std::fill_n(dkeys + (head * blocks + index) * floats, floats, 0.f);
-        std::fill_n(dvalues + (head * blocks + index) * floats, floats, 0.f);
-        const i64 query_words = (block.count + PER - 1) / PER;
-        for (i64 seen = layout.first_visible(index); seen <= index; seen++) {
-          const i64 rows = round_up(layout.blocks[seen].count, ROW_MULTIPLE);
-          const i64 packed = (kv + seen) * words, gradient = (head * blocks + seen) * floats;
-          for (i64 first = 0; first < rows; first += STRIP) {
-            const i64 height = std::min<i64>(STRIP, rows - first), strip = packed + first * padded / PER;
-            product<PER, false>(scores, {keys + strip, padded / PER, 1}, queries, height, BLOCK, depth);
-            product<PER, false>(dweights, {values + strip, padded / PER, 1}, douts, height, BLOCK, depth);
-            layout.mask(scores, (index - seen) * BLOCK - first, height);
-            for (i64 key = 0; key < height; key += PER)
-              UNROLLED for (int at = 0; at < BLOCK; at += LANES) {
-                Vec dscore[PER];
-                UNROLLED for (int j = 0; j < PER; j++) {
-                  const i64 row = (key + j) * BLOCK;
-                  const Vec weight = two_to_the<PER>(load(scores + row + at) * layout.log2_scale - load(log_sum + at));
-                  dscore[j] = weight * (load(dweights + row + at) - load(expected + at));
-                  store_operand<PER>(weights + row / PER, at, weight);
-                  store_operand<PER>(dscores + row / PER, at, dscore[j]);
-                }
-                store(paired_dscores + (first + key) / PER * BLOCK + at, interleave(dscore));
-              }
-            const i64 sums = gradient + first * padded;
-            product<PER, true>(dvalues + sums, {weights, BLOCK / PER, 1}, paired_douts, height, padded, query_words);
-            product<PER, true>(dkeys + sums, {dscores, BLOCK / PER, 1}, paired_queries, height, padded, query_words);
-          }
-          product<PER, true>(dqueries, {paired_keys + packed, 1, padded}, paired_dscores, channels, BLOCK, rows / PER);
-        }
-        transpose(scratch, dqueries, padded, BLOCK);
-        pack.unpack(dq, scratch, block, head, layout.scale);
+    auto meet = [&](i64 head, i64 index, i64 first_key) LAMBDA_INLINE {
+      const i64 first_visible = layout.first_visible(index), kv = layout.kv_head(head) * blocks;
+      if (first_key + SEGMENT <= first_visible) return;
+      const bool starts = index < first_key + SEGMENT, ends = first_key <= first_visible;
+      const Block& block = layout.blocks[index];
+      pack.columns(queries, scratch, q, block, head);
+      pack.columns(douts, scratch, dout, block, head);
+      pack.paired(paired_queries, q, block, head);
+      pack.paired(paired_douts, dout, block, head);
+      for (i64 row = 0; row < BLOCK; row++) {
+        Vec dot = {};
+        for (i64 at = 0; at < padded; at += LANES)
+          dot += pack.fetch(out, block, head, row, at) * pack.fetch(dout, block, head, row, at);
+        expected[row] = sum(dot);
+        log_sum[row] = row < block.count ? log_sums[(head * blocks + index) * BLOCK + row] : -HIDDEN;
       }
+      const i64 own = (head * blocks + index) * floats;
+      float* dqueries = starts && ends ? finished_at_once : unfinished + own;
+      if (starts)
+        for (float* sums : {dqueries, dkeys + own, dvalues + own}) std::fill_n(sums, floats, 0.f);
+      const i64 query_words = (block.count + PER - 1) / PER;
+      for (i64 seen = std::max(first_key, first_visible); seen <= std::min(index, first_key + SEGMENT - 1); seen++) {
+        const i64 rows = round_up(layout.blocks[seen].count, ROW_MULTIPLE);
+        const i64 packed = (kv + seen) * words, gradient = (head * blocks + seen) * floats;
+        for (i64 first = 0; first < rows; first += STRIP) {
+          const i64 height = std::min<i64>(STRIP, rows - first), strip = packed + first * padded / PER;
+          product<PER, false>(scores, {keys + strip, padded / PER, 1}, queries, height, BLOCK, depth);
+          product<PER, false>(dweights, {values + strip, padded / PER, 1}, douts, height, BLOCK, depth);
+          layout.mask(scores, (index - seen) * BLOCK - first, height);
+          for (i64 key = 0; key < height; key += PER)
+            UNROLLED for (int at = 0; at < BLOCK; at += LANES) {
+              Vec dscore[PER];
+              UNROLLED for (int j = 0; j < PER; j++) {
+                const i64 row = (key + j) * BLOCK;
+                const Vec weight = two_to_the<PER>(load(scores + row + at) * layout.log2_scale - load(log_sum + at));
+                dscore[j] = weight * (load(dweights + row + at) - load(expected + at));
+                store_operand<PER>(weights + row / PER, at, weight);
+                store_operand<PER>(dscores + row / PER, at, dscore[j]);
+              }
+              store(paired_dscores + (first + key) / PER * BLOCK + at, interleave(dscore));
+            }
+          const i64 sums = gradient + first * padded;
+          product<PER, true>(dvalues + sums, {weights, BLOCK / PER, 1}, paired_douts, height, padded, query_words);
+          product<PER, true>(dkeys + sums, {dscores, BLOCK / PER, 1}, paired_queries, height, padded, query_words);
+        }
+        product<PER, true>(dqueries, {paired_keys + packed, 1, padded}, paired_dscores, channels, BLOCK, rows / PER);
+      }
+      if (!ends) return;
+      transpose(scratch, dqueries, padded, BLOCK);
+      pack.unpack(dq, scratch, block, head, layout.scale);
+    };
+    for (const auto& meetings : rounds) {
+#pragma omp for collapse(2) schedule(dynamic)
+      for (size_t number = 0; number < meetings.size(); number++)
+        for (i64 head = 0; head < layout.heads; head++)
+          for (i64 index = meetings[number].first; index < meetings[number].end; index++)
+            meet(head, index, meetings[number].first_key);
     }
 #pragma omp for
     for (i64 task = 0; task < kv_tasks; task++) {
