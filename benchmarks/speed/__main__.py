@@ -20,24 +20,22 @@ from benchmarks.speed.jobs import CUDA_JOBS, JOBS, Job
 from benchmarks.speed.programs import Bench
 
 
-def matmul_rate(device: str) -> tuple[str, float]:
-    output = subprocess.check_output([sys.executable, "-m", "benchmarks.speed.limit", device], text=True)
-    precision, rate = output.split()
-    return precision, float(rate)
+def matmul_rates(device: str) -> dict[str, Any]:
+    return json.loads(subprocess.check_output([sys.executable, "-m", "benchmarks.speed.limit", device]))
 
 
 def measure(bench: Bench, job: Job, peers: list[str] | None) -> dict[str, Any]:
-    """The matmul rate is taken on both sides of our own run, since a shared machine's speed drifts."""
-    rates, figures = [matmul_rate(bench.device)[1]], {}
+    """The matmul rates are taken on both sides of our standard run, since a shared machine's speed drifts."""
+    rates, figures = [matmul_rates(bench.device)] if job == JOBS["standard"] else [], {}
     for program in ("zenith", *(peer for peer in job.peers if peers is None or peer in peers)):
         try:
             figures[program] = asdict(bench.run(program, job))
         except RuntimeError as error:
             figures[program] = {"error": str(error)}
         print(program, figures[program], file=sys.stderr)
-        if program == "zenith":
-            rates.append(matmul_rate(bench.device)[1])
-    return {"unit": job.unit, "matmul_rate": sum(rates) / len(rates), "figures": figures}
+        if rates and program == "zenith":
+            rates.append(matmul_rates(bench.device))
+    return {"unit": job.unit, "matmul_rates": rates, "figures": figures}
 
 
 def main() -> None:
@@ -55,7 +53,8 @@ def main() -> None:
     file = options.output / "results.json"
     results = json.loads(file.read_text()) if file.exists() else {"jobs": {}}
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(options.data.resolve(), options.device, matmul_rate(options.device)[0], Path(scratch))
+        precision = matmul_rates(options.device)["precision"]
+        bench = Bench(options.data.resolve(), options.device, precision, Path(scratch))
         for name in options.jobs or [*jobs, "start-up"]:
             if name == "start-up":
                 results[name] = start_up.measure(bench)

@@ -33,7 +33,7 @@ class Figure:
 class Bench:
     data: Path
     device: str
-    precision: str  # what `auto` means on this machine
+    precision: str  # the peers' fastest on this machine
     scratch: Path
 
     def run(self, program: str, job: Job) -> Figure:

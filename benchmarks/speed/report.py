@@ -1,5 +1,6 @@
 """The results as a Markdown table and a bar chart."""
 
+import statistics
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,13 +28,16 @@ def table(results: Results) -> str:
             f"{figure['memory'] / 1e9:.2f} GB |"
         )
     if standard := results["jobs"].get("standard"):
-        limit = standard["matmul_rate"] / STANDARD_GFLOP_A_TOKEN
-        share = standard["figures"]["zenith"].get("speed", 0) / limit
         lines += [
             "",
-            f"Matmul rate: {standard['matmul_rate']:.0f} GFLOP/s, a limit of {limit:.0f} tokens/s "
-            f"on the standard job. Zenith reaches {share:.0%} of it.",
+            "| Matmul | GFLOP/s | Limit on the standard job | Zenith reaches |",
+            "|---|---|---|---|",
         ]
+        for key, name in (("libraries", "the libraries'"), ("zenith", "Zenith's own")):
+            rate = statistics.mean(rates[key] for rates in standard["matmul_rates"])
+            limit = rate / STANDARD_GFLOP_A_TOKEN
+            share = standard["figures"]["zenith"].get("speed", 0) / limit
+            lines.append(f"| {name} | {rate:.0f} | {limit:,.0f} tokens/s | {share:.0%} |")
     if start_up := results.get("start-up"):
         lines += [
             "",

@@ -31,7 +31,7 @@ def test_what_cannot_fit_is_refused_before_it_loads(recipe, tiny_llama, tmp_path
 
 
 def test_a_containers_limit_is_respected(recipe, monkeypatch):
-    monkeypatch.setattr("zenith.planning.machine._cgroup_limits", lambda root: [(200e6, 0)])
+    monkeypatch.setattr("zenith.planning.machine.memory_limits", lambda root: [(200e6, 0)])
     with pytest.raises(zenith.InputError, match="this container's cpu has 200 MB"):
         zenith.train(recipe)
 

@@ -1,3 +1,4 @@
+import math
 import os
 import subprocess
 import sys
@@ -27,15 +28,30 @@ def test_without_a_compiler_auto_falls_back_and_on_refuses(monkeypatch, caplog, 
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs x86")
-def test_without_bf16_instructions_auto_takes_f32():
-    program = (
-        "from zenith.kernels.devices import *; k = choose_kernels(MachineSettings(device='cpu'));"
-        "print(type(k).__name__, k.dtype)"
-    )
+def test_without_bf16_instructions_auto_takes_bf16_only_where_our_kernels_multiply():
+    program = """
+from zenith.kernels.devices import *
+for settings, config in ({}, None), ({}, {"model_type": "gpt2"}), ({"compile": "off"}, None):
+    kernels = choose_kernels(MachineSettings(device="cpu", **settings), config)
+    print(kernels.dtype, kernels.library_dtype)
+"""
     environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
     result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
-    assert result.stdout == "NativeKernels torch.float32\n"
-    assert "no bf16 instructions" in result.stderr
+    assert result.stdout.splitlines() == [
+        "torch.bfloat16 torch.float32",
+        *2 * ["torch.float32 torch.float32"],
+    ]
+    assert result.stderr.count("no bf16 instructions") == 2
+
+
+@pytest.mark.parametrize(("quota", "asked", "threads"), [(0.4, None, 1), (1, "2", 2), (math.inf, None, 2)])
+def test_threads_follow_a_quota_unless_the_user_set_them(monkeypatch, quota, asked, threads):
+    monkeypatch.setattr("zenith.kernels.devices.cpu_quota", lambda: quota)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    if asked:
+        monkeypatch.setenv("OMP_NUM_THREADS", asked)
+    cpu_kernels()
+    assert torch.get_num_threads() == threads
 
 
 def test_a_missing_device_is_refused():

@@ -1,18 +1,20 @@
 """Each C++ kernel against its plain version in f32, forward and backward."""
 
 import platform
+import subprocess
 
 import pytest
 import torch
 
 from zenith.kernels.cpu import CpuKernels, NativeKernels
-from zenith.kernels.native.library import build_library, load_library
+from zenith.kernels.native.library import SOURCES, build_library, load_library
 from zenith.kernels.native.matmul import matmul
 from zenith.kernels.plain import Kernels
 
 CPU = torch.device("cpu")
 PLAIN = Kernels(CPU, torch.float32)
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 2e-2}  # of the largest value
+SUM_TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 1e-3}  # of a product that is kept in f32
 # Narrower vectors and no bf16 instruction, as on other people's processors.
 OTHER_PROCESSORS = ["x86-64-v3", "x86-64"] if platform.machine() == "x86_64" else []
 
@@ -84,6 +86,21 @@ def test_attention(native, lengths, heads, kv_heads, size, window):
     assert_agrees(native, attention, qkv)
 
 
+@pytest.mark.parametrize("window", [None, 100, 449, 700])
+def test_attention_on_samples_of_several_segments(native, window):
+    bounds, qkv = torch.tensor([0, 1601, 1604, 2117]), torch.randn(2117, 4, 8, dtype=native.dtype)
+
+    def attention(kernels, qkv):
+        return kernels.attention(*qkv.split([2, 1, 1], 1), bounds, 1.0, window)
+
+    assert_agrees(native, attention, qkv)
+    gradients = []
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        gradients += torch.autograd.grad(attention(native, qkv.requires_grad_()).sum(), qkv)
+    assert torch.equal(*gradients)
+
+
 def test_attention_with_scores_far_from_zero(native):
     q, k, v = torch.randn(3, 70, 2, 16, dtype=native.dtype)
     bounds = torch.tensor([0, 70])
@@ -115,6 +132,8 @@ def test_a_non_finite_input_is_never_hidden(native, poison):
     assert not native.rms_norm(x, torch.ones(32), 1e-5).isfinite().all()
     assert not native.gate(x, "silu").isfinite().all()
     assert not native.attention(heads, heads, heads, torch.tensor([0, 5]), 0.25, None).isfinite().all()
+    for left, right in ((x, x.T.nan_to_num(1, 1)), (x.nan_to_num(1, 1), x.T)):
+        assert not matmul(native.library, left, right, None, None).isfinite().all()
     assert not native.cross_entropy(x, torch.zeros(5, dtype=torch.long), False).isfinite().all()
 
 
@@ -145,7 +164,29 @@ def test_matmul(native, rows, depth, columns, transposed):
     extra = matrix(rows, 5, transposed[1]), matrix(5, columns, transposed[0])
     product, second = left.float() @ right.float(), extra[0].float() @ extra[1].float()
     assert_close(multiply(left, right), product, native.dtype)
-    assert_close(
-        multiply(left, right, onto=torch.ones(rows, columns), plus=extra), product + second + 1, torch.float32
-    )
+    summed = multiply(left, right, onto=torch.ones(rows, columns), plus=extra)
+    assert (summed - (product + second + 1)).abs().max() < SUM_TOLERANCE[native.dtype] * summed.abs().max()
     assert torch.equal(multiply(left[-1:], right), multiply(left, right)[-1:])
+
+
+@pytest.mark.parametrize("shape", ["alike", "one spike", "rows of any size"])
+def test_bf16_matmul_neither_overflows_nor_loses_more_than_bf16_does(library, shape):
+    torch.manual_seed(0)
+    x = torch.ones(40, 5000) if shape == "alike" else torch.randn(40, 5000)
+    if shape == "one spike":
+        x[:, 7] = -30_000
+    if shape == "rows of any size":
+        x *= torch.logspace(-12, 12, 40)[:, None]
+        x[0] = 0
+    x = x.bfloat16()
+    error = matmul(library, x, x.T, torch.zeros(40, 40), None) - x.double() @ x.double().T
+    lengths = x.double().norm(dim=1)
+    assert (error.abs() <= 2**-9 * lengths[:, None] * lengths).all()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
+@pytest.mark.parametrize("processor", ["alderlake", "icelake-server", "cooperlake"])
+def test_the_kernels_are_valid_for_processors_that_may_not_be_here(processor):
+    command = ["c++", "-std=c++17", "-fopenmp", "-fsyntax-only", f"-march={processor}"]
+    done = subprocess.run([*command, *SOURCES.glob("*.cpp")], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

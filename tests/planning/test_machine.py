@@ -1,7 +1,10 @@
+import math
+
 import psutil
 import pytest
 
 from zenith.planning.machine import host_memory
+from zenith.spec.cgroups import cpu_quota
 
 MB = 10**6
 
@@ -28,6 +31,20 @@ def machine_with(root, cgroup, files):
 )
 def test_a_limit_at_any_level_counts(cgroup, files, tmp_path):
     assert machine_with(tmp_path, cgroup, files)[0] == 900 * MB
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, math.inf),
+        ("0::/job/step", {"job/step/cpu.max": "800000 100000", "job/cpu.max": "250000 100000"}, 2.5),
+        ("5:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": 200000, "cpu/cpu.cfs_period_us": 50000}, 4),
+        ("5:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 50000}, math.inf),
+    ],
+)
+def test_the_smallest_cpu_quota_counts(cgroup, files, cores, tmp_path):
+    machine_with(tmp_path, cgroup, files)
+    assert cpu_quota(tmp_path) == cores
 
 
 def test_without_a_limit_it_is_the_machine(tmp_path):

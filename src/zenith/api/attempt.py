@@ -49,7 +49,7 @@ class Baseline(Document):
 def assemble_loop(recipe: ResolvedRecipe, engine: Engine, watch: Watch) -> Loop:
     return Loop(
         engine,
-        Optimizer(engine.weights, recipe, engine.model.kernels.dtype),
+        Optimizer(engine.weights, recipe, engine.model.kernels.library_dtype),
         Schedule(
             recipe.lr_schedule,
             recipe.learning_rate,

@@ -121,11 +121,13 @@ def _candidates(
         return {name: Completions.read(file, exam, "plain" if is_plain else "chat", len(data[name].items))}
     # Scoring completions needs no torch, which takes seconds to load.
     from zenith.evaluation.examinee import Examinee
+    from zenith.formats.source import open_model
     from zenith.kernels.devices import choose_kernels
     from zenith.planning.machine import this_machine
 
-    kernels = choose_kernels(settings)
-    examinee = Examinee(model, settings, kernels, this_machine(kernels).free)
+    stored = open_model(model)
+    kernels = choose_kernels(settings, stored.config)
+    examinee = Examinee(model, stored, settings, kernels, this_machine(kernels).free)
     return {name: examinee.sit(exam, data[name]) for name, exam in exams.items()}
 
 

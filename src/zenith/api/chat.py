@@ -70,7 +70,7 @@ class Conversation:
         self._system = [] if system_prompt is None else [{"role": "system", "content": system_prompt}]
         self._turns: list[dict[str, str]] = []
         self._memory = Memory()
-        self._model = load_model(stored, choose_kernels(settings))
+        self._model = load_model(stored, choose_kernels(settings, stored.config))
 
     def reply(self, message: str) -> Iterator[str]:
         """Streams the reply. What has been yielded when the caller stops becomes the model's turn."""

@@ -10,7 +10,7 @@ from zenith.formats.stored import StoredModel
 from zenith.inference.parity import Parity, parity
 from zenith.inference.perplexity import chunks_of, perplexity
 from zenith.kernels.devices import choose_kernels
-from zenith.kernels.plain import Kernels
+from zenith.model.language_model import LanguageModel
 from zenith.spec.errors import InputError
 from zenith.spec.eval_settings import EvalSettings
 from zenith.spec.recipe import MachineSettings, Precision
@@ -38,16 +38,16 @@ def measure_on_text(name: str, file: Path, settings: EvalSettings) -> tuple[floa
     compares = bool(settings.parity or settings.parity_precision)
     # A comparison is made in f32 unless asked otherwise, so that rounding is not taken for a difference.
     precision = "f32" if compares and settings.mixed_precision == "auto" else settings.mixed_precision
-    model = load_model(stored, _kernels(settings, precision))
+    model = _load(stored, settings, precision)
     if not compares:
         return perplexity(model, chunks), None
-    rival = load_model(other, _kernels(settings, settings.parity_precision or precision))
+    rival = _load(other, settings, settings.parity_precision or precision)
     return perplexity(model, chunks), parity(model, rival, chunks)
 
 
-def _kernels(settings: MachineSettings, precision: Precision) -> Kernels:
+def _load(stored: StoredModel, settings: MachineSettings, precision: Precision) -> LanguageModel:
     machine = MachineSettings(device=settings.device, compile=settings.compile, mixed_precision=precision)
-    return choose_kernels(machine)
+    return load_model(stored, choose_kernels(machine, stored.config))
 
 
 def _read_text(file: Path) -> str:

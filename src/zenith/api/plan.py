@@ -15,15 +15,16 @@ from zenith.kernels.devices import choose_kernels
 from zenith.kernels.plain import Kernels
 from zenith.planning.extent import Extent
 from zenith.planning.fitting import fit
+from zenith.planning.inventory import Inventory
 from zenith.planning.job import Job
 from zenith.planning.layout import Layout, check_layout, usual_layouts
 from zenith.planning.machine import Machine, machine_of, this_machine
 from zenith.planning.memory import mapped_bytes
 from zenith.planning.remedies import Remedy, remedies
 from zenith.planning.work import Pace, duration, rated_pace
-from zenith.spec.defaults import Facts, check, resolve
+from zenith.spec.defaults import Facts, ResolvedRecipe, check, resolve
 from zenith.spec.errors import InputError
-from zenith.spec.hardware import hardware_named
+from zenith.spec.hardware import Hardware, hardware_named
 from zenith.spec.presets import PRESET_OF_MODEL
 from zenith.spec.recipe import Recipe
 from zenith.spec.shape import context_length_of, width_of
@@ -85,11 +86,14 @@ def plan(
         if count is not None and count < least:
             raise InputError(f"{name} cannot be {count}: it should be {least} or more.")
     with environment(recipe.env if recipe.env and hardware is None else {}):
-        machine, kernels = _machine(recipe, hardware, devices)
-        layout = Layout.of(recipe, machine.devices)
+        elsewhere = None if hardware is None else hardware_named(hardware)
+        devices = devices or (elsewhere and elsewhere.devices) or Layout.of(recipe, 1).group
+        layout = Layout.of(recipe, devices)
         check(recipe, layout.ranks)
-        notice_idle_parallelism(recipe, machine.devices)
-        job, base = _job(recipe, machine, layout.ranks, corpus_tokens)
+        notice_idle_parallelism(recipe, devices)
+        resolved, model, data, base = _run_of(recipe, layout.ranks, corpus_tokens)
+        machine, kernels = _machine(recipe, base, elsewhere, devices)
+        job = Job(resolved, model, data, machine)
         check_layout(layout, job.model)
         forecast = foresee(_on_the_devices_there_are(job), base)
         warn_of(forecast)
@@ -97,21 +101,23 @@ def plan(
         return _report(job, forecast, base.name, _pace(forecast, base, kernels), has_length)
 
 
-def _machine(recipe: Recipe, name: str | None, devices: int | None) -> tuple[Machine, Kernels | None]:
-    needed = Layout.of(recipe, 1).group
-    if name is None:
-        kernels = choose_kernels(recipe)
-        return this_machine(kernels, devices or needed), kernels
-    hardware = hardware_named(name)
-    return machine_of(hardware, devices or hardware.devices or needed, recipe), None
+def _machine(
+    recipe: Recipe, base: StoredModel, elsewhere: Hardware | None, devices: int
+) -> tuple[Machine, Kernels | None]:
+    if elsewhere is not None:
+        return machine_of(elsewhere, devices, recipe), None
+    kernels = choose_kernels(recipe, base.config)
+    return this_machine(kernels, devices), kernels
 
 
-def _job(recipe: Recipe, machine: Machine, ranks: int, corpus_tokens: int | None) -> tuple[Job, StoredModel]:
+def _run_of(
+    recipe: Recipe, ranks: int, corpus_tokens: int | None
+) -> tuple[ResolvedRecipe, Inventory, Extent, StoredModel]:
     if corpus_tokens is None and (recipe.train_data or recipe.mock_data):
         prepared = _prepare(recipe, ranks)
         notice_idle_settings(recipe, prepared)
         model = inventory_of(prepared.recipe, prepared.base, prepared.new_tokens)
-        return Job(prepared.recipe, model, Extent.of(prepared.corpus), machine), prepared.base
+        return prepared.recipe, model, Extent.of(prepared.corpus), prepared.base
     if corpus_tokens is None:
         logger.warning("With neither train_data nor --corpus_tokens, each sample is taken to be a full one.")
     recipe, base = _settle(recipe.but(train_data=(), mock_data=False))
@@ -120,7 +126,7 @@ def _job(recipe: Recipe, machine: Machine, ranks: int, corpus_tokens: int | None
     data = Extent.of_text(corpus_tokens, length, 0 if recipe.eval_data else recipe.eval_fraction)
     bounded = recipe if corpus_tokens or recipe.max_steps else recipe.but(mock_data=True)
     resolved = resolve(bounded, Facts(width_of(base.config), data.samples, length, ranks))
-    return Job(resolved, inventory_of(recipe, base), data, machine), base
+    return resolved, inventory_of(recipe, base), data, base
 
 
 def _prepare(recipe: Recipe, ranks: int) -> Preparation:

@@ -77,7 +77,7 @@ def rehearse(job: Job, fit: Fit, config: Mapping[str, Any], kernels: Kernels) ->
     samples = [_with_targets(x, mean.targets / mean.tokens) for x in next(prepared.corpus.steps(count))]
     engine, loading = _load(prepared, job, kernels, PassLimit(count * length))
     with keeping_freed_memory():
-        timings = _time(engine, Optimizer(engine.weights, prepared.recipe, kernels.dtype), samples)
+        timings = _time(engine, Optimizer(engine.weights, prepared.recipe, kernels.library_dtype), samples)
 
     miniature = inventory_of(prepared.recipe, prepared.base)
     work, larger = Work.of(miniature, Load.of(samples), adapts), job.model.active / miniature.active

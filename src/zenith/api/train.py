@@ -108,10 +108,10 @@ def _train_in(
 def _look_ahead(
     run: RunFolder, recipe: Recipe, earlier: RunRecord | None, place: Place
 ) -> tuple[Kernels, Preparation, Forecast]:
-    kernels = choose_kernels(recipe)
+    settled, base = settle_on_base(earlier.continued_by(recipe) if earlier else recipe)
+    kernels = choose_kernels(recipe, base.config)
     take_place(kernels.device, place)
-    continued = earlier.continued_by(recipe) if earlier else recipe
-    prepared = prepare_on(*settle_on_base(continued), ranks_of(recipe, place))
+    prepared = prepare_on(settled, base, ranks_of(recipe, place))
     check_spares_its_inputs(run, prepared)
     notice_idle_settings(recipe, prepared)
     announce_obstacles(prepared.base)

@@ -14,8 +14,7 @@ from zenith.evaluation.data import BenchmarkData
 from zenith.evaluation.exam import Exam, Reply, Slot, digest
 from zenith.formats.loading import load_model
 from zenith.formats.merge import fingerprint_of
-from zenith.formats.source import open_model
-from zenith.formats.stored import stop_ids
+from zenith.formats.stored import StoredModel, stop_ids
 from zenith.inference.batching import Request, common_opening, write_replies
 from zenith.inference.generation import Decoding, decode, decode_after
 from zenith.kernels.paged import PAGE
@@ -35,9 +34,11 @@ _LARGEST_BATCH = 64
 class Examinee:
     """Its weights load at the first reply that is not saved already."""
 
-    def __init__(self, name: str, settings: BenchmarkSettings, kernels: Kernels, memory: int) -> None:
+    def __init__(
+        self, name: str, stored: StoredModel, settings: BenchmarkSettings, kernels: Kernels, memory: int
+    ) -> None:
         """`memory` is the bytes that its weights and its KV cache may take."""
-        self.name, self.stored, self.kernels = name, open_model(name), kernels
+        self.name, self.stored, self.kernels = name, stored, kernels
         self._settings, self._memory = settings, memory
         self.tokenizer = self.stored.tokenizer
         self.context = context_length_of(self.stored.config) or 1 << 30

@@ -5,45 +5,49 @@ import os
 import re
 import resource
 import sys
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
 from zenith.kernels.cpu import CpuKernels, NativeKernels
-from zenith.kernels.native.library import BuildError, load_library
+from zenith.kernels.native import matmul
+from zenith.kernels.native.library import BuildError, Library, load_library
 from zenith.kernels.plain import Kernels
 from zenith.kernels.xla import open_xla
+from zenith.spec.cgroups import cpu_quota
 from zenith.spec.errors import InputError
 from zenith.spec.ranks import Place
 from zenith.spec.recipe import XLA_DEVICES, Device, MachineSettings, Precision
+from zenith.spec.shape import shape_of
 
 logger = logging.getLogger(__name__)
 
 
-def choose_kernels(settings: MachineSettings) -> Kernels:
+def choose_kernels(settings: MachineSettings, config: Mapping[str, Any] | None = None) -> Kernels:
+    """`config` is the model's, if it might be of a family that runs through transformers' own module."""
     if settings.device in XLA_DEVICES:
         return _xla_kernels(settings)
     device = _choose_device(settings.device)
-    dtype = _choose_dtype(device, settings.mixed_precision)
+    if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > cpu_quota():
+        torch.set_num_threads(_cores())  # PyTorch counts the host's cores, and a quota would throttle them
+    library = _native_library(settings) if device.type == "cpu" else None
+    lacks_bf16 = not _has_bf16(device)
     if fp8 := settings.mixed_precision == "fp8":
         _check_fp8(device)
-    if device.type != "cpu":
-        if settings.compile != "on":
-            return Kernels(device, dtype, fp8=fp8)
+    is_ours = library is not None and (config is None or shape_of(config) is not None)
+    has_integer_path = is_ours and not fp8 and matmul.is_fastest(torch.bfloat16)
+    dtype = _choose_dtype(device, settings.mixed_precision, bf16_is_fast=not lacks_bf16 or has_integer_path)
+    if library is not None:
+        return NativeKernels(device, dtype, library, fp8=fp8, lacks_bf16=lacks_bf16)
+    kind = CpuKernels if device.type == "cpu" else Kernels
+    if device.type != "cpu" and settings.compile == "on":
         from zenith.kernels.compiled import CompiledKernels  # importing the compiler takes a second
 
-        return CompiledKernels(device, dtype, fp8=fp8)
-    if settings.compile == "off":
-        return CpuKernels(device, dtype, fp8=fp8)
-    try:
-        return NativeKernels(device, dtype, load_library(), fp8=fp8)
-    except BuildError as error:
-        remedy = "Install a C++ compiler with OpenMP, such as g++, or name one in CXX."
-        if settings.compile == "on":
-            raise InputError(f"compile is on, but {error}. {remedy}") from error
-        logger.warning("Using PyTorch's slower CPU kernels, since %s. %s", error, remedy)
-        return CpuKernels(device, dtype, fp8=fp8)
+        kind = CompiledKernels
+    return kind(device, dtype, fp8=fp8, lacks_bf16=lacks_bf16)
 
 
 def take_place(device: torch.device, place: Place) -> None:
@@ -63,8 +67,10 @@ def take_place(device: torch.device, place: Place) -> None:
 
 
 def _cores() -> int:
+    """Those that this process may really use."""
     threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return threads * (psutil.cpu_count(logical=False) or 1) // (psutil.cpu_count() or 1)
+    cores = threads * (psutil.cpu_count(logical=False) or 1) // (psutil.cpu_count() or 1)
+    return max(1, round(min(cores, cpu_quota())))
 
 
 def tokens_per_pass(device: torch.device) -> int:
@@ -109,10 +115,21 @@ def _is_present(device: str) -> bool:
     return bool(torch.get_device_module(device).is_available())
 
 
-def _choose_dtype(device: torch.device, precision: Precision) -> torch.dtype:
+def _native_library(settings: MachineSettings) -> Library | None:
+    try:
+        return None if settings.compile == "off" else load_library()
+    except BuildError as error:
+        remedy = "Install a C++ compiler with OpenMP, such as g++, or name one in CXX."
+        if settings.compile == "on":
+            raise InputError(f"compile is on, but {error}. {remedy}") from error
+        logger.warning("Using PyTorch's slower CPU kernels, since %s. %s", error, remedy)
+        return None
+
+
+def _choose_dtype(device: torch.device, precision: Precision, bf16_is_fast: bool) -> torch.dtype:
     if precision == "f32":
         return torch.float32
-    if _has_bf16(device):
+    if bf16_is_fast:
         return torch.bfloat16
     if precision == "bf16":
         logger.warning(

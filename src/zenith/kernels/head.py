@@ -28,7 +28,7 @@ class Head(NamedTuple):
 def head_logits(kernels: Kernels, hidden: Tensor, head: Head) -> Tensor:
     logits = project(kernels, hidden, head.weight)
     if head.token_rows is not None:
-        logits[:, head.token_ids] = hidden @ head.token_rows.T
+        logits[:, head.token_ids] = kernels.matmul(hidden, head.token_rows.T)
     return logits
 
 
@@ -71,7 +71,7 @@ class _HeadLoss(torch.autograd.Function):
             if token_rows is not None and drows is not None:
                 replaced = dlogits[:, token_ids]
                 dlogits[:, token_ids] = 0
-                drows += replaced.T @ x
+                kernels.matmul(replaced.T, x, onto=drows)
                 through_rows = replaced, token_rows
             dx.copy_(project_back(kernels, dlogits, matrix, plus=through_rows))
             if dweight is not None:

@@ -25,6 +25,12 @@ class Kernels:
     fp8: bool = field(default=False, kw_only=True)  # the layers' matrices multiply in 8 bits
     # Fused copies of weights last from pass to pass, unless the weights themselves come and go.
     keeps_copies: bool = field(default=True, kw_only=True)
+    lacks_bf16: bool = field(default=False, kw_only=True)  # the device has no instructions for it
+
+    @property
+    def library_dtype(self) -> torch.dtype:
+        """For a matmul that is left to PyTorch, whose bf16 is many times slower without the instructions."""
+        return torch.float32 if self.lacks_bf16 else self.dtype
 
     @property
     def attention_block(self) -> int | None:

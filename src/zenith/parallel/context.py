@@ -24,7 +24,8 @@ class RingBatch(MicroBatch):
     def attention(
         self, kernels: Kernels, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
     ) -> Tensor:
-        return ring_attention(self.ring, q, k, v, scale, window)
+        q, k, v = (x.to(kernels.library_dtype) for x in (q, k, v))
+        return ring_attention(self.ring, q, k, v, scale, window).to(kernels.dtype)
 
     def sample_sums(self, x: Tensor) -> Tensor:
         sums, axis = super().sample_sums(x), self.ring.axis

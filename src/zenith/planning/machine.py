@@ -1,8 +1,6 @@
 """The machine that a plan is for: the one we are on, a container's limit included, or one from the table."""
 
 import os
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,20 +10,12 @@ import torch
 from zenith.kernels.cpu import NativeKernels
 from zenith.kernels.devices import tokens_per_pass
 from zenith.kernels.plain import Kernels
+from zenith.spec.cgroups import memory_limits
 from zenith.spec.hardware import Hardware, size_named
 from zenith.spec.recipe import MachineSettings
 
 # An accelerator keeps gaining from larger passes well beyond the size that first fills it.
 _ACCELERATOR_PASS = 16_384  # tokens
-
-# Where each version of cgroups is mounted, and its names for the limit, the use, and what can be reclaimed.
-_CGROUPS = {
-    "": ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
-    "memory": (
-        *("memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
-        ("total_active_file", "total_inactive_file"),
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -89,28 +79,5 @@ def machine_of(hardware: Hardware, devices: int, settings: MachineSettings) -> M
 def host_memory(root: Path = Path("/")) -> tuple[int, int]:
     """The most that this process could hold, and what it can now, counting what it holds already."""
     machine = psutil.virtual_memory()
-    limits, room = zip((machine.total, machine.available), *_cgroup_limits(root), strict=True)
+    limits, room = zip((machine.total, machine.available), *memory_limits(root), strict=True)
     return min(limits), min(*limits, min(room) + psutil.Process().memory_info().rss)
-
-
-def _cgroup_limits(root: Path) -> Iterator[tuple[int, int]]:
-    """The limit of each group that this process is in, at any level, and the room left under it."""
-    memberships = root / "proc/self/cgroup"
-    for line in memberships.read_text().splitlines() if memberships.exists() else ():
-        _, controllers, path = line.split(":", 2)
-        for controller in set(controllers.split(",")) & _CGROUPS.keys():
-            mount, limit_file, use_file, reclaimable = _CGROUPS[controller]
-            group = Path(path.lstrip("/"))
-            for level in (group, *group.parents):  # a container sees its own group as the top one
-                folder = root / "sys/fs/cgroup" / mount / level
-                with suppress(OSError, ValueError):  # no such level here, or "max"
-                    limit = int((folder / limit_file).read_text())
-                    yield limit, limit - _held(folder / use_file, reclaimable)
-
-
-def _held(use_file: Path, reclaimable: tuple[str, ...]) -> int:
-    try:
-        statistics = dict(map(str.split, use_file.with_name("memory.stat").read_text().splitlines()))
-        return int(use_file.read_text()) - sum(int(statistics.get(name, 0)) for name in reclaimable)
-    except (OSError, ValueError):
-        return 0

@@ -14,9 +14,8 @@ _NO_OPERAND = (None, 0, 0, 0, 1)
 def is_fastest(dtype: torch.dtype) -> bool:
     """Matrix units (Intel's AMX, Apple's and Arm's) are reached only through the libraries."""
     vectors, capabilities = torch.backends.cpu.get_cpu_capability(), torch.cpu.get_capabilities()
-    if dtype == torch.float32:
-        return vectors in ("AVX2", "AVX512")
-    return vectors == "AVX512" and bool(capabilities.get("avx512_bf16")) and not capabilities.get("amx_bf16")
+    has_units = dtype == torch.bfloat16 and vectors == "AVX512" and capabilities.get("amx_bf16")
+    return vectors in ("AVX2", "AVX512") and not has_units
 
 
 def matmul(
