@@ -60,6 +60,12 @@ def test_a_flag_beats_the_same_thing_said_in_other_words(write, lower, upper, re
     assert load_recipe(write("r.yaml", lower), **upper).asked() == result | upper
 
 
+def test_the_order_of_an_architectures_keys_is_no_change(write):
+    keys = '"extends": "gpt-4m"', '"num_hidden_layers": 2', '"hidden_size": 64'
+    files = (write(f"{way}.json", f'{{"architecture": {{{", ".join(keys[::way])}}}}}') for way in (1, -1))
+    assert len({load_recipe(file).architecture for file in files}) == 1
+
+
 def test_an_architecture_can_be_changed_key_by_key(write, monkeypatch):
     monkeypatch.setenv("LAYERS", "2")
     write("base.yaml", {"architecture": "gpt-200m"})

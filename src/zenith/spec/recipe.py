@@ -32,7 +32,7 @@ def _switch(value: Any) -> Any:
 
 
 def _mapping_as_json(value: Any) -> Any:
-    return json.dumps(dict(value), default=str) if isinstance(value, Mapping) else value
+    return json.dumps(dict(value), default=str, sort_keys=True) if isinstance(value, Mapping) else value
 
 
 def _count_or_auto(value: Any) -> Any:
@@ -160,7 +160,7 @@ class MachineSettings(Settings):
     device: Device = "auto"
     """Where to compute. auto takes cuda, then mps, then cpu."""
     mixed_precision: Precision = "auto"
-    """The precision of matmuls. auto takes bf16 where the hardware has it. Trained weights stay f32."""
+    """The precision of matmuls. auto takes bf16 where that is the faster. Trained weights stay f32."""
     compile: Annotated[Literal["auto", "on", "off"], BeforeValidator(_switch)] = "auto"
     """Compile kernels for this machine. auto does so on a CPU, if there is a C++ compiler."""
 
