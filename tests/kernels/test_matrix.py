@@ -38,6 +38,20 @@ def test_native_expansion_and_products_equal_the_plain_ones(processor, dtype, to
             assert ((product - x.float() @ expected[finite].T).abs() <= bound).all(), kind
 
 
+@pytest.mark.parametrize("tokens", [1, 3, 5, 9])
+@pytest.mark.parametrize("columns", [96, 100])
+def test_a_few_tokens_meet_bf16_weights_as_many_do(tokens, columns):
+    kernels = NativeKernels(CPU, torch.bfloat16, load_library())
+    x, weight, *update = (
+        torch.randn(shape).bfloat16() for shape in ((tokens, columns), (37, columns), (tokens, 4), (4, 37))
+    )
+    expected = x.float() @ weight.float().T + update[0].float() @ update[1].float()
+    assert (kernels.multiply_blocks(x, [weight]) is not None) == (tokens < 9 and columns == 96)
+    torch.testing.assert_close(
+        matrix.project(kernels, x, weight, update).float(), expected, atol=0.2, rtol=2**-7
+    )
+
+
 def test_a_large_matrix_is_expanded_a_band_at_a_time(monkeypatch):
     monkeypatch.setattr(matrix, "BAND", 64 * 64)
     expanded = []

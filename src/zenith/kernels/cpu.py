@@ -15,7 +15,7 @@ from zenith.kernels.quantized import QuantizedTensor, Weight
 from zenith.spec.shape import Activation
 
 _ONEDNN_FROM = 1 << 24  # multiply-adds; below this the call costs more than it saves
-_FEW_TOKENS = 8  # as in generation, where writing a matrix out costs more than multiplying by it
+_FEW_TOKENS = 8  # as in generation, where expanding or packing a matrix costs more than multiplying by it
 
 
 @dataclass(frozen=True)
@@ -55,10 +55,9 @@ class NativeKernels(CpuKernels):
         return expansion.expand(self.library, cast(Sequence[QuantizedTensor], parts), self.dtype)
 
     def multiply_blocks(self, x: Tensor, parts: Sequence[Weight]) -> Tensor | None:
-        blocks = cast(Sequence[QuantizedTensor], parts)
-        if len(x) > _FEW_TOKENS or not all(map(expansion.can_expand, parts)) or blocks[0].transposed:
+        if len(x) > _FEW_TOKENS or not all(map(expansion.can_multiply, parts)):
             return None
-        return expansion.multiply(self.library, x, blocks)
+        return expansion.multiply(self.library, x, parts)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         if x.dtype != self.dtype:

@@ -24,7 +24,7 @@ def readied(kernels: Kernels, weight: Matrix) -> Matrix:
 
 def project(kernels: Kernels, x: Tensor, weight: Matrix, plus: Factors = None) -> Tensor:
     """`x @ weight.T`, plus a second product."""
-    if not isinstance(weight, Tensor) and (y := kernels.multiply_blocks(x, weight)) is not None:
+    if (y := kernels.multiply_blocks(x, [weight] if isinstance(weight, Tensor) else weight)) is not None:
         return y if plus is None else kernels.matmul(*plus, onto=y)
     weight = readied(kernels, weight)
     if isinstance(weight, Tensor):

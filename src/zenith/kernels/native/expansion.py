@@ -9,6 +9,8 @@ from zenith.kernels.block_decoders import DECODERS
 from zenith.kernels.native.library import Library
 from zenith.kernels.quantized import QuantizedTensor, Weight
 
+_BF16_BLOCK = 32  # as in quantized.cpp
+
 
 def can_expand(part: Weight) -> bool:
     return isinstance(part, QuantizedTensor) and part.kind in DECODERS
@@ -25,11 +27,17 @@ def expand(library: Library, parts: Sequence[QuantizedTensor], dtype: torch.dtyp
     return matrix
 
 
-def multiply(library: Library, x: Tensor, parts: Sequence[QuantizedTensor]) -> Tensor:
+def can_multiply(part: Weight) -> bool:
+    if isinstance(part, Tensor):
+        return part.dtype == torch.bfloat16 and part.is_contiguous() and part.shape[1] % _BF16_BLOCK == 0
+    return can_expand(part) and not part.transposed
+
+
+def multiply(library: Library, x: Tensor, parts: Sequence[Weight]) -> Tensor:
     """`x @ parts.T`, reading each block once for every four rows of `x`."""
     inputs = x.float().contiguous()
     outputs = [inputs.new_empty(len(x), part.shape[0]) for part in parts]
     for part, out in zip(parts, outputs, strict=True):
-        name = f"multiply_{part.kind.name.lower()}"
-        library.call(name, torch.float32, part.packed(), inputs, out, len(x), *part.shape)
+        kind, blocks = ("plain_bf16", part) if isinstance(part, Tensor) else (part.kind.name, part.packed())
+        library.call(f"multiply_{kind.lower()}", torch.float32, blocks, inputs, out, len(x), *part.shape)
     return torch.cat(outputs, dim=1).to(x.dtype)

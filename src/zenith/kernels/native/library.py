@@ -8,8 +8,10 @@ import hashlib
 import os
 import shlex
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor
@@ -59,10 +61,17 @@ def build_library(command: tuple[str, ...]) -> Library:
     try:
         if not path.exists():
             with whole_file(path) as scratch:
-                _run([*command, "-shared", "-fPIC", *map(str, sources), "-o", str(scratch)])
+                _compile(command, sources, scratch)
         return Library(path)
     except OSError as error:
         raise BuildError(first_line(error)) from error
+
+
+def _compile(command: tuple[str, ...], sources: list[Path], library: Path) -> None:
+    with TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+        objects = {source: str(Path(folder, f"{source.stem}.o")) for source in sources}
+        list(pool.map(_run, ([*command, "-fPIC", "-c", str(x), "-o", objects[x]] for x in sources)))
+        _run([*command, "-shared", *objects.values(), "-o", str(library)])
 
 
 def _run(command: list[str]) -> str:

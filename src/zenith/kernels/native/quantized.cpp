@@ -78,25 +78,31 @@ void expand(const u8* blocks, T* out, i64 count, Weights weights) {
   }
 }
 
+// One row of the matrix with up to TOKENS rows of x. Several sums to a token keep the multiplier busy.
+template <int WEIGHTS, int BYTES, int TOKENS = TOGETHER, class Weights>
+INLINE void multiply_row(const u8* block, const float* x, float* out, i64 tokens, i64 rows, i64 columns, Weights weights) {
+  if constexpr (TOKENS == TOGETHER)
+    if (tokens == 1) return multiply_row<WEIGHTS, BYTES, 1>(block, x, out, tokens, rows, columns, weights);
+  const float* inputs[TOKENS];  // a short group repeats its last
+  for (int n = 0; n < TOKENS; n++) inputs[n] = x + std::min<i64>(n, tokens - 1) * columns;
+  Vec sums[2 * TOKENS] = {};
+  for (i64 start = 0; start < columns; start += WEIGHTS, block += BYTES)
+#pragma GCC unroll 64
+    for (int at = 0; at < WEIGHTS; at += LANES) {
+      const Vec values = weights(block, at);
+      UNROLLED for (int n = 0; n < TOKENS; n++) sums[2 * n + at / LANES % 2] += values * load(inputs[n] + start + at);
+    }
+  UNROLLED for (int n = 0; n < TOKENS; n++) out[std::min<i64>(n, tokens - 1) * rows] = sum(sums[2 * n] + sums[2 * n + 1]);
+}
+
 // out [tokens, rows] = x [tokens, columns] times the transposed matrix, which is never written out.
 template <int WEIGHTS, int BYTES, class Weights>
 void multiply(const u8* blocks, const float* x, float* out, i64 tokens, i64 rows, i64 columns, Weights weights) {
 #pragma omp parallel for if (rows * columns > PARALLEL_FROM)
   for (i64 row = 0; row < rows; row++)
-    for (i64 first = 0; first < tokens; first += TOGETHER) {
-      i64 token[TOGETHER];  // a short group repeats its last
-      for (int n = 0; n < TOGETHER; n++) token[n] = std::min(first + n, tokens - 1);
-      Vec sums[TOGETHER] = {};
-      const u8* block = blocks + row * (columns / WEIGHTS) * BYTES;
-      for (i64 start = 0; start < columns; start += WEIGHTS, block += BYTES)
-#pragma GCC unroll 64
-        for (int at = 0; at < WEIGHTS; at += LANES) {
-          const Vec values = weights(block, at);
-#pragma GCC unroll 4
-          for (int n = 0; n < TOGETHER; n++) sums[n] += values * load(x + token[n] * columns + start + at);
-        }
-      for (int n = 0; n < TOGETHER; n++) out[token[n] * rows + row] = sum(sums[n]);
-    }
+    for (i64 first = 0; first < tokens; first += TOGETHER)
+      multiply_row<WEIGHTS, BYTES>(blocks + row * (columns / WEIGHTS) * BYTES, x + first * columns,
+                                   out + first * rows + row, tokens - first, rows, columns, weights);
 }
 
 }  // namespace
@@ -115,6 +121,7 @@ void multiply(const u8* blocks, const float* x, float* out, i64 tokens, i64 rows
     multiply<WEIGHTS, BYTES>(blocks, x, out, tokens, rows, columns, NAME);                          \
   }
 
+KIND(plain_bf16, 32, 64, load(reinterpret_cast<const bf16*>(b) + at))  // for the product alone
 KIND(q4_0, 32, 18, floats(fields<4, 16>(b + 2, at) - 8) * half(b))
 KIND(q4_1, 32, 20, floats(fields<4, 16>(b + 4, at)) * half(b) + half(b + 2))
 KIND(q5_0, 32, 22, floats((fields<4, 16>(b + 6, at) | fifth_bits(b + 2, at)) - 16) * half(b))

@@ -64,6 +64,10 @@ INLINE Ints lane_numbers() {
 INLINE float sum(Vec x) {
 #if defined(__AVX512F__)
   return _mm512_reduce_add_ps(x);
+#elif defined(__AVX2__)
+  __m128 half = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
+  half += _mm_movehl_ps(half, half);
+  return half[0] + half[1];
 #else
   float total = 0;
   for (int i = 0; i < LANES; i++) total += x[i];
