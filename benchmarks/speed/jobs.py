@@ -31,13 +31,13 @@ class Job:
 
 JOBS = {
     "standard": Job(("trl-default", "trl-tuned")),
-    "chats": Job(("trl-tuned",), model=f"{SMALL}-Instruct", data=CHATS, samples=16, length=1024, steps=8),
+    "f32": Job(("trl-tuned",), precision="f32"),
+    "chats": Job(("trl-tuned",), model=f"{SMALL}-Instruct", data=CHATS, samples=16, length=1024),
     "qlora": Job(("zenith-lora",), method="qlora", gguf="q4_k_m"),
     "full": Job(("trl-tuned", "llama-finetune"), method="full"),
     "8k": Job(("trl-tuned",), length=8192, samples=1, steps=3),
     "32k": Job((), length=32768, samples=1, steps=1),
     "360m": Job(("trl-tuned",), model=LARGER, steps=4),
-    "f32": Job(("trl-tuned",), precision="f32", steps=4),
 }
 CUDA_JOBS = {
     "8b-qlora": Job(("trl-default",), model="Qwen/Qwen3-8B", method="qlora", length=4096, samples=1),

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from benchmarks.speed.jobs import Job
@@ -35,13 +35,19 @@ class Bench:
     device: str
     precision: str  # the peers' fastest on this machine
     scratch: Path
+    _timed: dict[tuple[str, Job], Figure] = field(default_factory=dict)
 
     def run(self, program: str, job: Job) -> Figure:
         if program == "zenith-lora":
             return self._zenith(replace(job, method="lora", gguf=None))
         if program == "llama-finetune":
             return self._llama_finetune(job)
-        return self._zenith(job) if program == "zenith" else self._trl(job, tuned=program == "trl-tuned")
+        if program == "zenith":
+            return self._zenith(job)
+        job = replace(job, peers=(), precision=self.precision if job.precision == "auto" else job.precision)
+        if (program, job) not in self._timed:  # without bf16 instructions, two jobs are one to a peer
+            self._timed[program, job] = self._trl(job, tuned=program == "trl-tuned")
+        return self._timed[program, job]
 
     def zenith_command(self, job: Job, folder: Path) -> list[str]:
         base = self._gguf(job.model, job.gguf) if job.gguf else job.model
@@ -81,7 +87,7 @@ class Bench:
             "file": str(self.data / job.data),
             "device": self.device,
             "tuned": tuned,
-            "precision": self.precision if job.precision == "auto" else job.precision,
+            "precision": job.precision,
             "folder": str(self.scratch / "trl"),
         }
         command = self._capped([sys.executable, "-m", "benchmarks.speed.trl_job", json.dumps(request)])
