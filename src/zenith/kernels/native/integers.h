@@ -50,10 +50,11 @@ struct Integers {
       if (!in_place) source.pack_rows(packed, padded);
 #pragma omp for
       for (i64 row = 0; row < height; row++) {
-        const auto* from = in_place ? reinterpret_cast<const float*>(source.data + row * source.stride) : packed + row * padded;
+        float* to = packed + row * padded;
+        const float* from = in_place ? reinterpret_cast<const float*>(source.data + row * source.stride) : to;
         for (i64 word = 0; word < words; word += chunk) {
           const i64 count = row < source.size ? std::min(chunk, words - word) : 0;
-          units[word / chunk * height + row] = round_row(packed + row * padded + word, from + word, count);
+          units[word / chunk * height + row] = round_row(to + word, from + word, count);
         }
       }
     }
@@ -90,7 +91,7 @@ struct Integers {
       if constexpr (V > 1)
         if (vectors < V) return round_tile<V - 1>(tile, tile_units, vectors);
       Vec totals[2][V], scales[V];
-      std::fill_n(totals[0], 2 * V, splat(LEAST_SQUARES));
+      for (auto& half : totals) std::fill_n(half, V, splat(LEAST_SQUARES));
       for (const float* row = tile; row < tile + words * TILE; row += TILE)
         UNROLLED for (int i = 0; i < V; i++) {
           const Vec pairs = load(row + i * LANES);
@@ -115,7 +116,8 @@ struct Integers {
     }
 
     template <int V = VECTORS>
-    INLINE void multiply_tile(float* sums, bool add, const float* rows, i64 stride, const float* row_units, i64 column) const {
+    INLINE void multiply_tile(float* sums, bool add, const float* rows, i64 stride, const float* row_units,
+                              i64 column) const {
       if constexpr (V > 1)
         if (width - column <= (V - 1) * LANES) return multiply_tile<V - 1>(sums, add, rows, stride, row_units, column);
       Ints tile[ROWS * V] = {};
