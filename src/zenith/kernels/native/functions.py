@@ -11,7 +11,7 @@ from zenith.kernels.native.library import Library
 from zenith.kernels.paged import Paging
 from zenith.spec.shape import Activation
 
-ATTENTION_BLOCK = 64  # as in attention.cpp
+ATTENTION_BLOCK = 64  # as in attention_layout.h
 NORM_GROUP = 32  # as in rowwise.cpp
 
 _GELU = 2 * math.sqrt(2 / math.pi)

@@ -4,38 +4,14 @@
 // and by Cauchy and Schwarz no sum leaves 32. Against the chunk's length, that rounding is a fifth of bf16's own.
 #pragma once
 
-#include <immintrin.h>
-
 #include <numeric>
 
+#include "integer_tile.h"
 #include "operand.h"
 
 struct Integers {
-  static constexpr int ROWS = 3, VECTORS = 3;  // of a tile
-  static constexpr i64 TILE = VECTORS * LANES, COLUMNS = 2 * TILE, MOST_WORDS = 768;
-  static constexpr float LENGTH = 32700;
-  static constexpr float LEAST_SQUARES = 1e-30f;  // far more than squares can lose by underflow
+  static constexpr i64 TILE = INTEGER_COLUMNS, COLUMNS = 2 * TILE, MOST_WORDS = 768;
   using Source = Operand<bf16, 2>;
-
-  static INLINE Vec first(Vec pairs) { return (Vec)((Words)pairs << 16); }
-  static INLINE Vec second(Vec pairs) { return (Vec)((Words)pairs & 0xFFFF0000); }
-
-  // Adding 1.5 * 2^23 leaves the nearest integer in a float's lowest bits.
-  static INLINE Vec rounded(Vec pairs, Vec scale) {
-    const Vec low = first(pairs) * scale + 12582912.f, high = second(pairs) * scale + 12582912.f;
-    return (Vec)(((Words)low & 0xFFFF) | (Words)high << 16);
-  }
-
-  static INLINE void multiply_add(Ints& total, Ints a, Ints b) {
-#if defined(__AVX512F__)
-    total += (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
-#elif defined(__AVX2__)
-    total += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-#else
-    total += (Ints)_mm_madd_epi16((__m128i)a, (__m128i)b);
-#endif
-    asm("" : "+v"(total));  // or else the compiler reorders the sums, and runs out of registers
-  }
 
   struct Rows {
     const Source source;
@@ -60,12 +36,7 @@ struct Integers {
     }
 
     static INLINE float round_row(float* to, const float* from, i64 words) {
-      Vec totals[2] = {splat(LEAST_SQUARES), splat(LEAST_SQUARES)};
-      along(words, [&](i64 at, int n) LAMBDA_INLINE {
-        const Vec pairs = load(from + at, n);
-        totals[0] += first(pairs) * first(pairs), totals[1] += second(pairs) * second(pairs);
-      });
-      const float unit = std::sqrt(sum(totals[0] + totals[1])) / LENGTH;
+      const float unit = length_of(from, words) / LENGTH;
       along(words, [&](i64 at, int n) LAMBDA_INLINE { store(to + at, rounded(load(from + at, n), splat(1 / unit))); });
       return unit;
     }
@@ -86,16 +57,16 @@ struct Integers {
       }
     }
 
-    template <int V = VECTORS>
+    template <int V = INTEGER_VECTORS>
     INLINE void round_tile(float* tile, float* tile_units, int vectors) const {
       if constexpr (V > 1)
         if (vectors < V) return round_tile<V - 1>(tile, tile_units, vectors);
       Vec totals[2][V], scales[V];
-      for (auto& half : totals) std::fill_n(half, V, splat(LEAST_SQUARES));
+      for (auto& half : totals) std::fill_n(half, V, splat(LEAST));
       for (const float* row = tile; row < tile + words * TILE; row += TILE)
         UNROLLED for (int i = 0; i < V; i++) {
           const Vec pairs = load(row + i * LANES);
-          totals[0][i] += first(pairs) * first(pairs), totals[1][i] += second(pairs) * second(pairs);
+          totals[0][i] += low_of(pairs) * low_of(pairs), totals[1][i] += high_of(pairs) * high_of(pairs);
         }
       UNROLLED for (int i = 0; i < V; i++) {
         for (int lane = 0; lane < LANES; lane++)
@@ -110,29 +81,21 @@ struct Integers {
     __attribute__((noinline)) void multiply(float* sums, bool add, const Rows& left, i64 row) const {
       const float* row_units = left.units + word / chunk * left.height + row;
       for (i64 at = 0; at < width; at += TILE)
-        for (i64 done = 0; done < STRIP && row + done < left.source.size; done += ROWS)
+        for (i64 done = 0; done < STRIP && row + done < left.source.size; done += INTEGER_ROWS)
           multiply_tile(sums + done * COLUMNS + at, add, left.packed + (row + done) * left.padded + word, left.padded,
                         row_units + done, at);
     }
 
-    template <int V = VECTORS>
+    template <int V = INTEGER_VECTORS>
     INLINE void multiply_tile(float* sums, bool add, const float* rows, i64 stride, const float* row_units,
                               i64 column) const {
       if constexpr (V > 1)
         if (width - column <= (V - 1) * LANES) return multiply_tile<V - 1>(sums, add, rows, stride, row_units, column);
-      Ints tile[ROWS * V] = {};
-      const float* right = packed + column * chunk;
-#pragma GCC unroll 2
-      for (const float* end = rows + words; rows < end; rows++, right += TILE) {
-        UNROLLED for (int i = 0; i < ROWS * V; i++)
-          multiply_add(tile[i], (Ints)(*reinterpret_cast<const Word*>(rows + i / V * stride) + Words{}),
-                       (Ints)load(right + i % V * LANES));
-      }
-      UNROLLED for (int i = 0; i < ROWS * V; i++) {
-        float* place = sums + i / V * COLUMNS + i % V * LANES;
-        const Vec product = __builtin_convertvector(tile[i], Vec) * load(units + column + i % V * LANES);
-        store(place, product * row_units[i / V] + (add ? load(place) : Vec{}));
-      }
+      auto finish = [&](int row, int at, Ints integers) LAMBDA_INLINE {
+        float* place = sums + row * COLUMNS + at;
+        store(place, as_floats(integers) * load(units + column + at) * row_units[row] + (add ? load(place) : Vec{}));
+      };
+      multiply_integers<INTEGER_ROWS, V>({rows, stride, 1}, packed + column * chunk, TILE, words, finish);
     }
   };
 };

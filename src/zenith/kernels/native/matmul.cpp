@@ -7,7 +7,7 @@
 
 #include "direct.h"
 
-#if !defined(__AVX512BF16__) && (defined(__AVX512BW__) || (defined(__SSE2__) && !defined(__AVX512F__)))
+#if defined(BF16_AS_INTEGERS)
 #include "integers.h"
 template <class T>
 using Way = std::conditional_t<std::is_same_v<T, bf16>, Integers, Direct<T>>;

@@ -14,6 +14,11 @@ constexpr bool HAS_BF16_DOT = true;
 constexpr bool HAS_BF16_DOT = false;
 #endif
 
+// Whether bf16 is multiplied as in integer_tile.h.
+#if !defined(__AVX512BF16__) && (defined(__AVX512BW__) || (defined(__SSE2__) && !defined(__AVX512F__)))
+#define BF16_AS_INTEGERS
+#endif
+
 template <class T>
 constexpr int PER_WORD = HAS_BF16_DOT && std::is_same_v<T, bf16> ? 2 : 1;
 
