@@ -1,27 +1,24 @@
-import platform
-
 import gguf
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Kind
 
+from processors import PROCESSORS, library_for
 from zenith.kernels import matrix
 from zenith.kernels.block_decoders import DECODERS
 from zenith.kernels.cpu import NativeKernels
 from zenith.kernels.head import Head, head_loss
-from zenith.kernels.native.library import build_library, load_library
+from zenith.kernels.native.library import load_library
 from zenith.kernels.plain import Kernels
 from zenith.kernels.quantized import QuantizedTensor, dense, quantize
 
 CPU = torch.device("cpu")
-OTHER_PROCESSORS = ["x86-64-v3", "x86-64"] if platform.machine() == "x86_64" else []
 
 
-@pytest.mark.parametrize("processor", ["native", *OTHER_PROCESSORS])
+@pytest.mark.parametrize("processor", PROCESSORS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 2**-7)])
 def test_native_expansion_and_products_equal_the_plain_ones(processor, dtype, tolerance):
-    command = "c++", "-std=c++17", "-O2", "-fopenmp", f"-march={processor}"
-    kernels = NativeKernels(CPU, dtype, load_library() if processor == "native" else build_library(command))
+    kernels = NativeKernels(CPU, dtype, library_for(processor))
     torch.manual_seed(0)
     for kind in DECODERS:
         blocks = torch.randint(256, gguf.quant_shape_to_byte_shape((200, 512), kind), dtype=torch.uint8)

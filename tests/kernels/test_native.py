@@ -6,8 +6,9 @@ import subprocess
 import pytest
 import torch
 
+from processors import PROCESSORS, library_for
 from zenith.kernels.cpu import CpuKernels, NativeKernels
-from zenith.kernels.native.library import SOURCES, build_library, load_library
+from zenith.kernels.native.library import SOURCES
 from zenith.kernels.native.matmul import matmul
 from zenith.kernels.plain import Kernels
 
@@ -15,15 +16,11 @@ CPU = torch.device("cpu")
 PLAIN = Kernels(CPU, torch.float32)
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 2e-2}  # of the largest value
 SUM_TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 1e-3}  # of a product that is kept in f32
-# Narrower vectors and no bf16 instruction, as on other people's processors.
-OTHER_PROCESSORS = ["x86-64-v3", "x86-64"] if platform.machine() == "x86_64" else []
 
 
-@pytest.fixture(scope="module", params=["native", *OTHER_PROCESSORS])
+@pytest.fixture(scope="module", params=PROCESSORS)
 def library(request):
-    if request.param == "native":
-        return load_library()
-    return build_library(("c++", "-std=c++17", "-O2", "-fopenmp", f"-march={request.param}"))
+    return library_for(request.param)
 
 
 @pytest.fixture(params=list(TOLERANCE), ids=str)
@@ -109,6 +106,40 @@ def test_attention_with_scores_far_from_zero(native):
     torch.testing.assert_close(out.float(), expected, atol=0.03, rtol=0)
 
 
+def test_attention_takes_nothing_from_a_later_token(native):
+    qkv, bounds = torch.randn(3, 100, 2, 24, dtype=native.dtype), torch.tensor([0, 100])
+    before = native.attention(*qkv, bounds, 0.2, None)
+    qkv[:, 81:] *= -1000
+    assert torch.equal(native.attention(*qkv, bounds, 0.2, None)[:81], before[:81])
+
+
+@pytest.mark.parametrize("shape", ["alike", "a sink", "a large channel", "tokens of any size"])
+def test_bf16_attention_loses_little_more_than_the_rounding_of_its_results(library, shape):
+    torch.manual_seed(0)
+    q, k, v, dout = torch.randn(4, 300, 1, 64)
+    if shape == "alike":  # the largest sums that integers can meet
+        q, v[..., 0], dout[..., 1] = q / 100, v[..., 0] + 30, dout[..., 1] + 30
+    if shape == "a sink":
+        q[..., 0], k[0, :, 0], v[0] = 8, 8, v[0] / 20
+    if shape == "a large channel":
+        k[..., 5] += 30
+    if shape == "tokens of any size":
+        v, dout = (
+            v * torch.logspace(-3, 3, 300)[:, None, None],
+            dout * torch.logspace(-6, -12, 300)[:, None, None],
+        )
+    results = []
+    for kernels in (NativeKernels(CPU, torch.bfloat16, library), PLAIN):
+        qkv = [x.bfloat16().to(kernels.dtype).requires_grad_() for x in (q, k, v)]
+        out = kernels.attention(*qkv, torch.tensor([0, 300]), 0.125, None)
+        results.append([out, *torch.autograd.grad(out, qkv, dout.bfloat16().to(kernels.dtype))])
+    errors = [
+        ((ours - plain).double().norm() / plain.double().norm()).item()
+        for ours, plain in zip(*results, strict=True)
+    ]
+    assert max(errors) < (0.02 if shape == "a large channel" else 0.005)
+
+
 @pytest.mark.parametrize("vocabulary", [3, 1001, 49152])
 def test_cross_entropy(native, vocabulary):
     logits = (torch.randn(19, vocabulary) * 9 - 50).to(native.dtype)
@@ -148,7 +179,8 @@ def test_f32_matmul_through_onednn(transposed):
 
 @pytest.mark.parametrize("transposed", [(False, False), (True, False), (False, True), (True, True)])
 @pytest.mark.parametrize(
-    ("rows", "depth", "columns"), [(1, 1, 1), (13, 33, 17), (50, 64, 112), (1600, 7, 130), (25, 3101, 65)]
+    ("rows", "depth", "columns"),
+    [(1, 1, 1), (13, 33, 17), (50, 64, 112), (1600, 7, 130), (25, 3101, 65), (269, 1043, 301)],
 )
 def test_matmul(native, rows, depth, columns, transposed):
     def matrix(height, width, flip):
@@ -182,6 +214,19 @@ def test_bf16_matmul_neither_overflows_nor_loses_more_than_bf16_does(library, sh
     error = matmul(library, x, x.T, torch.zeros(40, 40), None) - x.double() @ x.double().T
     lengths = x.double().norm(dim=1)
     assert (error.abs() <= 2**-9 * lengths[:, None] * lengths).all()
+
+
+@pytest.mark.parametrize(("depth", "spike"), [(256, 0), (256, 12), (256, 30_000), (1043, 40)])
+def test_a_large_matmul_gives_the_bits_of_its_parts_on_any_number_of_threads(native, depth, spike):
+    """Only the large one goes by Strassen's method, which adds up values from both halves of a chunk."""
+    left, right = torch.randn(1571, depth), torch.randn(depth, 259)
+    for matrix in (left, right.T):
+        matrix[torch.arange(len(matrix)), torch.randint(2, (len(matrix),)) * 128] += spike
+    left, right = left.to(native.dtype), right.to(native.dtype)
+    parts = torch.cat([matmul(native.library, part, right, None, None) for part in left.split(200)])
+    for threads in (1, 5):
+        torch.set_num_threads(threads)
+        assert torch.equal(matmul(native.library, left, right, None, None), parts)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")

@@ -1,28 +1,24 @@
 """Attention over pages, plain and in C++, against attention over whole sequences."""
 
-import platform
-
 import pytest
 import torch
 
+from processors import PROCESSORS, library_for
 from zenith.kernels.cpu import NativeKernels
-from zenith.kernels.native.library import build_library, load_library
 from zenith.kernels.paged import PAGE, Paging
 from zenith.kernels.plain import Kernels, attend
 
 CPU = torch.device("cpu")
-OTHER_PROCESSORS = ["x86-64-v3", "x86-64"] if platform.machine() == "x86_64" else []
 # The lengths of three sequences after each pass: long reads beside single tokens, on and off a page's edge.
 PASSES = [(1, 63, 130), (2, 64, 131), (70, 65, 132), (71, 192, 134)]
 TABLES = torch.tensor([[4, 7, 0], [8, 0, 2], [1, 6, 3]])
 
 
-@pytest.fixture(scope="module", params=["plain", "native", *OTHER_PROCESSORS])
+@pytest.fixture(scope="module", params=["plain", *PROCESSORS])
 def kernels_in(request):
     if request.param == "plain":
         return lambda dtype: Kernels(CPU, dtype)
-    command = "c++", "-std=c++17", "-O2", "-fopenmp", f"-march={request.param}"
-    library = load_library() if request.param == "native" else build_library(command)
+    library = library_for(request.param)
     return lambda dtype: NativeKernels(CPU, dtype, library)
 
 

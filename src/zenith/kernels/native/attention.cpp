@@ -82,7 +82,8 @@ void attention(Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<T> ou
             weights.put(key, i * LANES, weight);
           }
         for (i64 at = 0; at < channels * BLOCK; at += BLOCK)
-          UNROLLED for (int i = 0; i < VECTORS; i++) store(mixed + at + i * LANES, load(mixed + at + i * LANES) * shrink[i]);
+          UNROLLED for (int i = 0; i < VECTORS; i++)
+            store(mixed + at + i * LANES, load(mixed + at + i * LANES) * shrink[i]);
         weights.mix(way, mixed, values + (kv + seen) * words, rows);
       }
       for (int i = 0; i < VECTORS; i++) {

@@ -8,6 +8,10 @@
 #include "attention_direct.h"
 #include "integer_tile.h"
 
+INLINE Vec size_of(Vec x) { return (Vec)((Words)x & 0x7FFFFFFF); }
+INLINE Vec power_of_two_above(Vec x) { return 2 * (Vec)((Words)x & 0x7F800000); }  // infinite for a NaN
+
+// As DirectBlocks.
 struct IntegerBlocks : Packer<bf16, 2, INTEGER_COLUMNS> {
   i64 room() const { return words + BLOCK; }  // the tokens' units follow the words
 
@@ -15,8 +19,8 @@ struct IntegerBlocks : Packer<bf16, 2, INTEGER_COLUMNS> {
     Packer::rows(to, from, block, head);
     const i64 stride = padded / PER;
     float* units = to + words;
-    for (i64 row = 0; row < BLOCK; row++) units[row] = length_of(to + row * stride, stride) / LENGTH;
-    for (i64 row = 0; row < BLOCK; row += LANES) store(units + row, 2 * (Vec)((Words)load(units + row) & 0x7F800000));
+    for (i64 row = 0; row < BLOCK; row++) units[row] = std::sqrt(sum(measured(to + row * stride, stride).squares()));
+    for (i64 row = 0; row < BLOCK; row += LANES) store(units + row, power_of_two_above(load(units + row) / LENGTH));
     for (i64 row = 0; row < BLOCK; row++, to += stride)
       for (i64 at = 0; at < stride; at += LANES) store(to + at, rounded(load(to + at), splat(1 / units[row])));
   }
@@ -39,7 +43,7 @@ struct IntegerBlocks : Packer<bf16, 2, INTEGER_COLUMNS> {
       auto tile = [&](auto height) LAMBDA_INLINE {
         multiply_integers<height.value, INTEGER_VECTORS>(
             {left.words + row * left.row_stride, left.row_stride, left.depth_stride}, right + column, columns, depth,
-            [&](int r, int at, Ints sums) LAMBDA_INLINE { finish(row + r, column + at, as_floats(sums)); });
+            [&](int r, int at, Words sums) LAMBDA_INLINE { finish(row + r, column + at, as_floats(sums)); });
         row += height.value;
       };
       while (row < rows - rows % (2 * INTEGER_ROWS)) tile(std::integral_constant<int, INTEGER_ROWS>{});
@@ -56,8 +60,6 @@ struct IntegerBlocks : Packer<bf16, 2, INTEGER_COLUMNS> {
             });
   }
 
-  static INLINE Vec size_of(Vec x) { return (Vec)((Words)x & 0x7FFFFFFF); }
-
   struct OverKeys {
     alignas(64) float weights[BLOCK * BLOCK];
 
@@ -73,13 +75,14 @@ struct IntegerBlocks : Packer<bf16, 2, INTEGER_COLUMNS> {
       for (i64 key = 0; key < keys; key++)
         UNROLLED for (int i = 0; i < VECTORS; i++) units[i] += size_of(weight(key, i)) * key_units[key];
       UNROLLED for (int i = 0; i < VECTORS; i++) scales[i] = LENGTH / units[i], units[i] *= 1 / LENGTH;
+      auto scaled = [&](i64 key, int i) LAMBDA_INLINE { return weight(key, i) * key_units[key] * scales[i]; };
       for (i64 key = 0; key < keys; key += PER)
         UNROLLED for (int i = 0; i < VECTORS; i++)
-          store(weights + key / PER * BLOCK + i * LANES, nearest_pairs(weight(key, i) * key_units[key] * scales[i],
-                                                                       weight(key + 1, i) * key_units[key + 1] * scales[i]));
-      product({paired, 1, way.padded}, weights, way.channels, BLOCK, keys / PER, [&](i64 row, i64 at, Vec more) LAMBDA_INLINE {
-        store(sums + row * BLOCK + at, load(sums + row * BLOCK + at) + more * units[at / LANES]);
-      });
+          store(weights + key / PER * BLOCK + i * LANES, nearest_pairs(scaled(key, i), scaled(key + 1, i)));
+      auto add = [&](i64 channel, i64 at, Vec more) LAMBDA_INLINE {
+        store(sums + channel * BLOCK + at, load(sums + channel * BLOCK + at) + more * units[at / LANES]);
+      };
+      product({paired, 1, way.padded}, weights, way.channels, BLOCK, keys / PER, add);
     }
   };
 
@@ -98,17 +101,19 @@ struct IntegerBlocks : Packer<bf16, 2, INTEGER_COLUMNS> {
           total += size_of(load(weights + key * BLOCK + at)) * load(query_units + at);
         units[key] = sum(total) * (1 / LENGTH);
       }
-      for (float* row = weights; row < weights + keys * BLOCK; row += BLOCK) {
-        const float scale = 1 / units[(row - weights) / BLOCK];
+      for (i64 key = 0; key < keys; key++) {
+        float *row = weights + key * BLOCK, scale = 1 / units[key];
         UNROLLED for (int at = 0; at < BLOCK; at += LANES) {
-          const Halves integers = __builtin_convertvector(nearest(load(row + at) * load(query_units + at) * scale), Halves);
+          const Vec scaled = load(row + at) * load(query_units + at) * scale;
+          const Halves integers = __builtin_convertvector(nearest(scaled), Halves);
           std::memcpy(row + at / PER, &integers, sizeof integers);
         }
       }
       const i64 padded = way.padded;
-      product({weights, BLOCK, 1}, paired, keys, padded, (queries + 1) / PER, [&](i64 key, i64 at, Vec more) LAMBDA_INLINE {
+      auto add = [&](i64 key, i64 at, Vec more) LAMBDA_INLINE {
         store(sums + key * padded + at, load(sums + key * padded + at) + more * units[key]);
-      });
+      };
+      product({weights, BLOCK, 1}, paired, keys, padded, (queries + 1) / PER, add);
     }
   };
 };

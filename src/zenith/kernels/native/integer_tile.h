@@ -7,6 +7,8 @@
 
 #include "tile.h"
 
+using Shorts = int16_t __attribute__((vector_size(4 * LANES)));
+
 constexpr int INTEGER_ROWS = 3, INTEGER_VECTORS = 4;  // of a tile
 constexpr int INTEGER_COLUMNS = INTEGER_VECTORS * LANES;
 
@@ -24,46 +26,56 @@ INLINE Vec high_of(Vec pairs) { return (Vec)((Words)pairs & 0xFFFF0000); }
 
 INLINE Vec rounded(Vec pairs, Vec scale) { return nearest_pairs(low_of(pairs) * scale, high_of(pairs) * scale); }
 
-INLINE float length_of(const float* pairs, i64 words) {
-  Vec lows = splat(LEAST), highs = lows;
-  along(words, [&](i64 at, int n) LAMBDA_INLINE {
-    const Vec some = load(pairs + at, n);
-    lows += low_of(some) * low_of(some), highs += high_of(some) * high_of(some);
-  });
-  return std::sqrt(sum(lows + highs));
+// The sum of squares and the largest size of pairs of bf16, lane by lane.
+struct Measure {
+  Vec lows = splat(LEAST), highs = {};
+  Shorts sizes = {};
+
+  INLINE void add(Vec pairs) {
+    lows += low_of(pairs) * low_of(pairs), highs += high_of(pairs) * high_of(pairs);
+    const Shorts more = (Shorts)pairs & 0x7FFF;
+    sizes = more > sizes ? more : sizes;
+  }
+
+  INLINE Vec squares() const { return lows + highs; }
+  INLINE Vec peaks() const { return larger(low_of((Vec)sizes), high_of((Vec)sizes)); }
+};
+
+INLINE Measure measured(const float* pairs, i64 words) {
+  Measure measure;
+  along(words, [&](i64 at, int n) LAMBDA_INLINE { measure.add(load(pairs + at, n)); });
+  return measure;
 }
 
 // AVX2 has a register to spare for one vector of the right operand. The others must be read by the multiplying
 // instruction itself, or the sums spill.
-INLINE void multiply_add(Ints& total, Words left, const float* right, bool from_memory) {
+INLINE void multiply_add(Words& total, Words left, const float* right, bool from_memory) {
 #if defined(__AVX512F__)
-  total += (Ints)_mm512_madd_epi16((__m512i)left, (__m512i)load(right));
+  total += (Words)_mm512_madd_epi16((__m512i)left, (__m512i)load(right));
 #elif defined(__AVX2__)
 #define STEP "vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
-  Ints product;
+  Words product;
   if (from_memory) asm(STEP : "+x"(total), "=x"(product) : "x"(left), "m"(*reinterpret_cast<const Vec*>(right)));
   else asm(STEP : "+x"(total), "=x"(product) : "x"(left), "x"(load(right)));
 #undef STEP
 #else
-  total += (Ints)_mm_madd_epi16((__m128i)left, (__m128i)load(right));
+  total += (Words)_mm_madd_epi16((__m128i)left, (__m128i)load(right));
 #endif
 }
 
 // Calls finish(row, column, sums) for each vector of left[ROWS, depth] @ right[depth, VECTORS * LANES].
-// Rows of `right` are `stride` words apart.
+// Rows of `right` are `stride` words apart. Meanwhile it fetches a later left operand, if given one.
 template <int ROWS, int VECTORS, class Finish>
-INLINE void multiply_integers(Left left, const float* right, i64 stride, i64 depth, Finish finish) {
-  Ints tile[ROWS * VECTORS] = {};
+INLINE void multiply_integers(Left left, const float* right, i64 stride, i64 depth, Finish finish,
+                              const float* later = nullptr) {
+  Words tile[ROWS * VECTORS] = {};
   const Word* words = reinterpret_cast<const Word*>(left.words);
-
-#pragma GCC unroll 2
-  for (const float* end = right + depth * stride; right < end; words += left.depth_stride, right += stride)
+  for (i64 word = 0; word < depth; word++, words += left.depth_stride, right += stride) {
+    if (later) __builtin_prefetch(later + word * ROWS);
     UNROLLED for (int i = 0; i < ROWS * VECTORS; i++)
       multiply_add(tile[i], words[i / VECTORS * left.row_stride] + Words{}, right + i % VECTORS * LANES, i % VECTORS);
-  UNROLLED for (int i = 0; i < ROWS * VECTORS; i++) {
-    asm volatile("" : "+v"(tile[i]));  // or else GCC keeps a second copy of the sums in the loop
-    finish(i / VECTORS, i % VECTORS * LANES, tile[i]);
   }
+  UNROLLED for (int i = 0; i < ROWS * VECTORS; i++) finish(i / VECTORS, i % VECTORS * LANES, tile[i]);
 }
 
-INLINE Vec as_floats(Ints sums) { return __builtin_convertvector(sums, Vec); }
+INLINE Vec as_floats(Words sums) { return __builtin_convertvector((Ints)sums, Vec); }

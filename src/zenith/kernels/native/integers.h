@@ -1,7 +1,7 @@
-// Multiplies bf16 through 16-bit integers, which an x86 without bf16 instructions does faster than floats.
+// Multiplies bf16 through 16-bit integers.
 //
-// A chunk of each row and of each column is scaled to the length LENGTH and rounded. So no value leaves 16 bits,
-// and by Cauchy and Schwarz no sum leaves 32. Against the chunk's length, that rounding is a fifth of bf16's own.
+// A chunk of each row and of each column is scaled to the length LENGTH and rounded, so by Cauchy and Schwarz no
+// sum leaves 32 bits. A chunk that is mostly one value is scaled less, so that any two values add up within 16.
 #pragma once
 
 #include <numeric>
@@ -10,15 +10,20 @@
 #include "operand.h"
 
 struct Integers {
-  static constexpr i64 TILE = INTEGER_COLUMNS, COLUMNS = 2 * TILE, MOST_WORDS = 768;
+  static constexpr i64 TILE = INTEGER_COLUMNS, COLUMNS = 2 * TILE, MOST_WORDS = 512;
   using Source = Operand<bf16, 2>;
+
+  // What the integer 1 stands for.
+  static INLINE float unit_of(float squares, float peak) { return std::max(std::sqrt(squares), 2 * peak) / LENGTH; }
 
   struct Rows {
     const Source source;
     const i64 chunk;
     const i64 words = source.words(), padded = round_up(words, LANES) + LANES;
     const i64 chunks = chunk ? (words + chunk - 1) / chunk : 0, height = round_up(source.size, std::lcm(STRIP, LANES));
-    Scratch<float> packed{height * padded}, units{chunks * height};  // what the integer 1 stands for
+    Scratch<float> packed{height * padded}, units{chunks * height};
+
+    const float* units_at(i64 row, i64 word) const { return units + word / chunk * height + row; }
 
     void pack() const {
       if (!words) return;
@@ -36,7 +41,8 @@ struct Integers {
     }
 
     static INLINE float round_row(float* to, const float* from, i64 words) {
-      const float unit = length_of(from, words) / LENGTH;
+      const Measure measure = measured(from, words);
+      const float unit = unit_of(sum(measure.squares()), largest(measure.peaks()));
       along(words, [&](i64 at, int n) LAMBDA_INLINE { store(to + at, rounded(load(from + at, n), splat(1 / unit))); });
       return unit;
     }
@@ -61,16 +67,13 @@ struct Integers {
     INLINE void round_tile(float* tile, float* tile_units, int vectors) const {
       if constexpr (V > 1)
         if (vectors < V) return round_tile<V - 1>(tile, tile_units, vectors);
-      Vec totals[2][V], scales[V];
-      for (auto& half : totals) std::fill_n(half, V, splat(LEAST));
+      Measure measures[V];
+      Vec scales[V];
       for (const float* row = tile; row < tile + words * TILE; row += TILE)
-        UNROLLED for (int i = 0; i < V; i++) {
-          const Vec pairs = load(row + i * LANES);
-          totals[0][i] += low_of(pairs) * low_of(pairs), totals[1][i] += high_of(pairs) * high_of(pairs);
-        }
+        UNROLLED for (int i = 0; i < V; i++) measures[i].add(load(row + i * LANES));
       UNROLLED for (int i = 0; i < V; i++) {
-        for (int lane = 0; lane < LANES; lane++)
-          tile_units[i * LANES + lane] = std::sqrt(totals[0][i][lane] + totals[1][i][lane]) / LENGTH;
+        const Vec squares = measures[i].squares(), peaks = measures[i].peaks();
+        for (int lane = 0; lane < LANES; lane++) tile_units[i * LANES + lane] = unit_of(squares[lane], peaks[lane]);
         scales[i] = 1 / load(tile_units + i * LANES);
       }
       for (float* row = tile; row < tile + words * TILE; row += TILE)
@@ -79,23 +82,27 @@ struct Integers {
 
     // sums[STRIP, COLUMNS] (+)= left[row:] @ this
     __attribute__((noinline)) void multiply(float* sums, bool add, const Rows& left, i64 row) const {
-      const float* row_units = left.units + word / chunk * left.height + row;
-      for (i64 at = 0; at < width; at += TILE)
+      for (i64 column = 0; column < width; column += TILE)
         for (i64 done = 0; done < STRIP && row + done < left.source.size; done += INTEGER_ROWS)
-          multiply_tile(sums + done * COLUMNS + at, add, left.packed + (row + done) * left.padded + word, left.padded,
-                        row_units + done, at);
+          multiply_tile(sums + done * COLUMNS, add, {left.packed + (row + done) * left.padded + word, left.padded, 1},
+                        left.units_at(row + done, word), column);
     }
 
     template <int V = INTEGER_VECTORS>
-    INLINE void multiply_tile(float* sums, bool add, const float* rows, i64 stride, const float* row_units,
-                              i64 column) const {
+    INLINE void multiply_tile(float* sums, bool add, Left rows, const float* row_units, i64 column) const {
       if constexpr (V > 1)
-        if (width - column <= (V - 1) * LANES) return multiply_tile<V - 1>(sums, add, rows, stride, row_units, column);
-      auto finish = [&](int row, int at, Ints integers) LAMBDA_INLINE {
-        float* place = sums + row * COLUMNS + at;
-        store(place, as_floats(integers) * load(units + column + at) * row_units[row] + (add ? load(place) : Vec{}));
+        if (width - column <= (V - 1) * LANES) return multiply_tile<V - 1>(sums, add, rows, row_units, column);
+      auto put = [&](int row, int at, Words product) LAMBDA_INLINE {
+        finish(sums, add, row_units, row, column + at, product);
       };
-      multiply_integers<INTEGER_ROWS, V>({rows, stride, 1}, packed + column * chunk, TILE, words, finish);
+      multiply_integers<INTEGER_ROWS, V>(rows, packed + column * chunk, TILE, words, put);
+    }
+
+    INLINE void finish(float* sums, bool add, const float* row_units, i64 row, i64 column, Words product) const {
+      float* place = sums + row * COLUMNS + column;
+      Vec scaled = as_floats(product) * load(units + column) * row_units[row];
+      asm("" : "+v"(scaled));  // or else some callers would fuse the addition, and round differently
+      store(place, add ? scaled + load(place) : scaled);
     }
   };
 };

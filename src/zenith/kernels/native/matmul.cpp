@@ -5,10 +5,12 @@
 // need no packed copy. Each sum is taken by one thread in order: a row's result depends on no other row.
 #include <omp.h>
 
+#include <atomic>
+
 #include "direct.h"
 
 #if defined(BF16_AS_INTEGERS)
-#include "integers.h"
+#include "strassen.h"
 template <class T>
 using Way = std::conditional_t<std::is_same_v<T, bf16>, Integers, Direct<T>>;
 #else
@@ -18,7 +20,8 @@ using Way = Direct<T>;
 
 namespace {
 
-constexpr i64 BAND = 128 * STRIP;       // rows that pass one packed panel
+constexpr i64 BAND = 128;               // strips that pass one packed panel, at most
+constexpr i64 SHORTEST = 8;             // and at least, unless threads would idle
 constexpr i64 PARALLEL_FROM = 1 << 16;  // multiply-adds
 
 template <class T>
@@ -31,46 +34,74 @@ i64 chunk_of(const Source<T>& operand) {
   return chunks ? round_up((operand.words() + chunks - 1) / chunks, LANES) : 0;
 }
 
-template <i64 COLUMNS, class Out>
-INLINE void store_strip(Out* out, i64 stride, bool add, const float* sums, i64 rows, i64 columns) {
-  for (i64 row = 0; row < rows; row++, out += stride, sums += COLUMNS)
-    along(columns, [&](i64 at, int n) LAMBDA_INLINE {
-      store(out + at, add ? load(sums + at) + load(out + at, n) : load(sums + at), n);
-    });
-}
+template <class T>
+struct Output {
+  void* data;
+  i64 stride;
+  bool is_f32, add;
 
-template <class T, class Out>
-void multiply(Out* out, i64 out_stride, bool add, Source<T> a, Source<T> b, Source<T> extra_a, Source<T> extra_b) {
+  INLINE void put(i64 top, i64 column, const float* sums, i64 rows, i64 columns) const {
+    auto put_as = [&](auto* out) LAMBDA_INLINE {
+      out += top * stride + column;
+      for (i64 row = 0; row < rows; row++, out += stride, sums += Way<T>::COLUMNS)
+        along(columns, [&](i64 at, int n) LAMBDA_INLINE {
+          store(out + at, add ? load(sums + at) + load(out + at, n) : load(sums + at), n);
+        });
+    };
+    is_f32 ? put_as(static_cast<float*>(data)) : put_as(static_cast<T*>(data));
+  }
+};
+
+struct Stretch {
+  i64 panel, first, count;  // of strips
+};
+
+// Hands out the strips of all panels, band by band and panel by panel. Stretches shorten towards the end, so
+// that cores of unequal speed finish together.
+struct Stretches {
+  const i64 panels, strips;
+  std::atomic<i64> taken{0};
+
+  Stretch next() {
+    const i64 total = panels * strips, threads = omp_get_num_threads();
+    const i64 shortest = std::min(SHORTEST, (total + threads - 1) / threads);
+    for (i64 at = taken; at < total;) {
+      const i64 top = at / (panels * BAND) * BAND, height = std::min(BAND, strips - top);
+      const i64 panel = (at - top * panels) / height, done = (at - top * panels) % height;
+      const i64 count = std::min(height - done, std::max(shortest, (total - at) / threads));
+      if (taken.compare_exchange_weak(at, at + count)) return {panel, top + done, count};
+    }
+    return {};
+  }
+};
+
+template <class Main, class T>
+void multiply(Output<T> out, Source<T> a, Source<T> b, Source<T> extra_a, Source<T> extra_b) {
   constexpr i64 COLUMNS = Way<T>::COLUMNS;
   const i64 chunk = chunk_of<T>(a), extra_chunk = round_up(extra_a.words(), LANES);
-  const typename Way<T>::Rows left{a, chunk}, extra_left{extra_a, extra_chunk};
+  const typename Main::Rows left{a, chunk};
+  const typename Way<T>::Rows extra_left{extra_a, extra_chunk};
   const i64 rows = a.size, columns = b.size;
-  const i64 panels = (columns + COLUMNS - 1) / COLUMNS, strips = (rows + STRIP - 1) / STRIP;
   const bool is_chunked = chunk < a.words();
+  Stretches stretches{(columns + COLUMNS - 1) / COLUMNS, (rows + STRIP - 1) / STRIP};
 #pragma omp parallel if (rows * columns * b.depth > PARALLEL_FROM)
   {
     left.pack();
     extra_left.pack();
-    typename Way<T>::Panel panel{b, chunk}, extra_panel{extra_b, extra_chunk};
-    Scratch<float> partial_sums((is_chunked ? BAND : STRIP) * COLUMNS);
-    // The strips of all panels are numbered band by band and panel by panel. A thread takes an equal stretch.
-    const i64 threads = omp_get_num_threads(), thread = omp_get_thread_num();
-    const i64 end = panels * strips * (thread + 1) / threads;
-    for (i64 unit = panels * strips * thread / threads, count; unit < end; unit += count) {
-      const i64 band = unit / (panels * BAND / STRIP), in_band = unit % (panels * BAND / STRIP);
-      const i64 band_strips = std::min(BAND / STRIP, strips - band * BAND / STRIP);
-      const i64 column = in_band / band_strips * COLUMNS, top = band * BAND + in_band % band_strips * STRIP;
-      count = std::min(end - unit, band_strips - in_band % band_strips);
+    typename Main::Panel panel{b, chunk};
+    typename Way<T>::Panel extra_panel{extra_b, extra_chunk};
+    Scratch<float> partial_sums((is_chunked ? BAND : 1) * STRIP * COLUMNS);
+    for (Stretch stretch; (stretch = stretches.next()).count;) {
+      const i64 column = stretch.panel * COLUMNS, top = stretch.first * STRIP;
       if (extra_chunk) extra_panel.pack(column, 0);
       for (i64 word = 0; word < a.words(); word += chunk) {
         panel.pack(column, word);
-        for (i64 row = top; row < top + count * STRIP; row += STRIP) {
+        for (i64 row = top; row < top + stretch.count * STRIP; row += STRIP) {
           float* sums = partial_sums + (is_chunked ? (row - top) * COLUMNS : 0);
           panel.multiply(sums, word > 0, left, row);
           if (word + chunk < a.words()) continue;
           if (extra_chunk) extra_panel.multiply(sums, true, extra_left, row);
-          store_strip<COLUMNS>(out + row * out_stride + column, out_stride, add, sums, std::min(STRIP, rows - row),
-                               std::min(COLUMNS, columns - column));
+          out.put(row, column, sums, std::min(STRIP, rows - row), std::min(COLUMNS, columns - column));
         }
       }
     }
@@ -78,9 +109,12 @@ void multiply(Out* out, i64 out_stride, bool add, Source<T> a, Source<T> b, Sour
 }
 
 template <class T>
-void matmul(void* out, i64 stride, bool out_is_f32, bool add, Source<T> a, Source<T> b, Source<T> c, Source<T> d) {
-  if (out_is_f32) multiply<T>(static_cast<float*>(out), stride, add, a, b, c, d);
-  else multiply<T>(static_cast<T*>(out), stride, add, a, b, c, d);
+void matmul(Output<T> out, Source<T> a, Source<T> b, Source<T> extra_a, Source<T> extra_b) {
+#if defined(BF16_AS_INTEGERS)
+  if constexpr (std::is_same_v<T, bf16>)
+    if (Strassen::pays(a, b)) return multiply<Strassen>(out, a, b, extra_a, extra_b);
+#endif
+  multiply<Way<T>>(out, a, b, extra_a, extra_b);
 }
 
 }  // namespace
@@ -89,4 +123,4 @@ void matmul(void* out, i64 stride, bool out_is_f32, bool add, Source<T> a, Sourc
 #define READ(x) Source<T>{x, x##_size, x##_stride, x##_depth, x##_depth_stride}
 
 EXPORT(matmul, (void* out, i64 out_stride, i64 out_is_f32, i64 add, OPERAND(a), OPERAND(b), OPERAND(c), OPERAND(d)),
-       <T>(out, out_stride, out_is_f32, add, READ(a), READ(b), READ(c), READ(d)))
+       (Output<T>{out, out_stride, out_is_f32 != 0, add != 0}, READ(a), READ(b), READ(c), READ(d)))
