@@ -1,5 +1,6 @@
 """The `zenith` command: picks a subcommand, and turns its errors into one message and an exit status."""
 
+import gc
 import logging
 import os
 import sys
@@ -54,6 +55,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    gc.set_threshold(50_000)  # at the default, collections add half a second to the imports
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     logging.getLogger("zenith").propagate = False  # a library may give the root logger a handler of its own
     try:
