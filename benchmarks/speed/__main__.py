@@ -55,11 +55,17 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         precision = matmul_rates(options.device)["precision"]
         bench = Bench(options.data.resolve(), options.device, precision, Path(scratch))
+        peers = options.peers
+        if peers is None and options.device == "cpu" and precision == "f32":
+            print(
+                "Leaving out TRL default, whose bf16 is emulated here. --peers can name it.", file=sys.stderr
+            )
+            peers = [name for name in report.NAMES if name != "trl-default"]
         for name in options.jobs or [*jobs, "start-up"]:
             if name == "start-up":
                 results[name] = start_up.measure(bench)
             else:
-                results["jobs"][name] = measure(bench, (JOBS | CUDA_JOBS)[name], options.peers)
+                results["jobs"][name] = measure(bench, (JOBS | CUDA_JOBS)[name], peers)
             file.write_text(json.dumps(results, indent=2))
     (options.output / "speed.md").write_text(report.table(results))
     (options.output / "speed.svg").write_text(report.chart(results))
