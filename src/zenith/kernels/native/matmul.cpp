@@ -40,6 +40,14 @@ struct Output {
   i64 stride;
   bool is_f32, add;
 
+  // A strip's rows lie too far apart for the processor to foresee them.
+  INLINE void prefetch(i64 top, i64 column) const {
+    const i64 bytes = is_f32 ? sizeof(float) : sizeof(T);
+    for (i64 row = top; row < top + STRIP; row++)
+      for (i64 at = 0; at < Way<T>::COLUMNS * bytes; at += 64)
+        __builtin_prefetch(static_cast<char*>(data) + (row * stride + column) * bytes + at, 1);
+  }
+
   INLINE void put(i64 top, i64 column, const float* sums, i64 rows, i64 columns) const {
     auto put_as = [&](auto* out) LAMBDA_INLINE {
       out += top * stride + column;
@@ -98,8 +106,10 @@ void multiply(Output<T> out, Source<T> a, Source<T> b, Source<T> extra_a, Source
         panel.pack(column, word);
         for (i64 row = top; row < top + stretch.count * STRIP; row += STRIP) {
           float* sums = partial_sums + (is_chunked ? (row - top) * COLUMNS : 0);
+          const bool is_last = word + chunk >= a.words();
+          if (is_last) out.prefetch(row, column);
           panel.multiply(sums, word > 0, left, row);
-          if (word + chunk < a.words()) continue;
+          if (!is_last) continue;
           if (extra_chunk) extra_panel.multiply(sums, true, extra_left, row);
           out.put(row, column, sums, std::min(STRIP, rows - row), std::min(COLUMNS, columns - column));
         }
