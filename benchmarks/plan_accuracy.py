@@ -39,6 +39,7 @@ RUNS = {
     "135M, LoRA, 4 x 512": {"base_model": SMALL, **LORA, **mock(4, 512)},
     "135M, LoRA, 2 x 512, checkpointing": {"base_model": SMALL, **LORA, **mock(2, 512), **RECOMPUTED},
     "135M, LoRA, 1 x 2048": {"base_model": SMALL, **LORA, **mock(1, 2048)},
+    "135M, LoRA, 1 x 4096, checkpointing": {"base_model": SMALL, **LORA, **mock(1, 4096), **RECOMPUTED},
     "135M, LoRA, 4 x 128, batch 1": {"base_model": SMALL, **LORA, **mock(4, 128), "batch_size": 1},
     "135M, LoRA, 2 x 256, f32": {"base_model": SMALL, **LORA, **mock(2, 256), **F32},
     "135M, QLoRA, 2 x 512": {"base_model": SMALL, **QLORA, **mock(2, 512)},

@@ -9,12 +9,44 @@ import mmap
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import psutil
 
 _TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # malloc.h
 _KEEP = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
 _RELEASE = {_TRIM_THRESHOLD: 128 << 10, _MMAP_MAX: 65536}  # glibc's defaults
+_SLACK = 1.05  # the process's size with holes, over its size without
+
+
+@dataclass
+class _Heap:
+    libc: ctypes.CDLL
+    needed: int = 0  # the most that was resident one layer after the holes were given back
+    is_fresh: bool = True
+
+    def limit_holes(self) -> None:
+        memory = psutil.Process().memory_info()
+        resident = memory.rss - memory.shared
+        if self.is_fresh:
+            self.needed, self.is_fresh = max(self.needed, resident), False
+        elif resident > _SLACK * self.needed:
+            self.libc.malloc_trim(0)
+            _ask_for_huge_pages(self.libc)
+            self.is_fresh = True
+
+
+_kept: list[_Heap] = []
+
+
+def limit_holes() -> None:
+    """To be called between layers that are recomputed.
+
+    An aligned block does not fit the hole that another of its size left, once small objects have settled
+    around it. So what each layer frees would stay unused, and could double the process's size.
+    """
+    if _kept:
+        _kept[-1].limit_holes()
 
 
 @contextmanager
@@ -27,9 +59,11 @@ def keeping_freed_memory() -> Iterator[None]:
     for option, value in _KEEP.items():
         libc.mallopt(option, value)
     _ask_for_huge_pages(libc)
+    _kept.append(_Heap(libc))
     try:
         yield
     finally:
+        _kept.pop()
         for option, value in _RELEASE.items():
             libc.mallopt(option, value)
         libc.malloc_trim(0)

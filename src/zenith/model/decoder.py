@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from zenith.kernels.allocator import limit_holes
 from zenith.kernels.plain import Kernels
 from zenith.model.batch import MicroBatch
 from zenith.model.block import Block, Norm
@@ -90,6 +91,7 @@ class Trunk(nn.Module):
 
 def _through(block: nn.Module, inputs: LayerInputs, *stream: Tensor) -> Stream:
     """The stream comes tensor by tensor, since autograd does not look inside a tuple."""
+    limit_holes()
     return cast(Stream, block(stream, inputs))
 
 
