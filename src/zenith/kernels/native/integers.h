@@ -101,7 +101,9 @@ struct Integers {
     INLINE void finish(float* sums, bool add, const float* row_units, i64 row, i64 column, Words product) const {
       float* place = sums + row * COLUMNS + column;
       Vec scaled = as_floats(product) * load(units + column) * row_units[row];
+#if defined(__FMA__)
       asm("" : "+v"(scaled));  // or else some callers would fuse the addition, and round differently
+#endif
       store(place, add ? scaled + load(place) : scaled);
     }
   };
