@@ -45,21 +45,31 @@ def test_the_matmul_of_blocks_is_that_of_the_expanded_matrix(processor, dtype):
     library = library_for(processor)
     reordered = quantize(torch.randn(48, 3328), Kind.Q8_0).blocks.unflatten(0, (3, 8, 2)).transpose(1, 2)
     parts = [QuantizedTensor(reordered, Kind.Q8_0), quantize(torch.randn(37, 3328), Kind.Q4_K)]
-    x, *plus = (torch.randn(shape).to(dtype) for shape in ((14, 3328), (14, 4), (4, 85)))
+    parts += torch.randn(5, 3328).half(), torch.randn(3, 3328).bfloat16()
+    x, *plus = (torch.randn(shape).to(dtype) for shape in ((14, 3328), (14, 4), (4, 93)))
     expected = matmul.matmul(library, x, NativeKernels(CPU, dtype, library).expand(parts).T, None, plus)
     assert torch.equal(matmul.matmul_blocks(library, x, parts, plus), expected)
 
 
+@pytest.mark.parametrize("processor", PROCESSORS)
+def test_every_f16_value_is_read_exactly(processor):
+    kernels = NativeKernels(CPU, torch.float32, library_for(processor))
+    weight = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16).view(-1, 32)
+    torch.testing.assert_close(kernels.expand([weight]), weight.float(), rtol=0, atol=0, equal_nan=True)
+    finite = weight[weight.isfinite().all(1)]
+    assert torch.equal(kernels.multiply_blocks(torch.eye(32)[:8], [finite]), finite.float().T[:8])
+
+
 @pytest.mark.parametrize("processor", WITH_OUR_MATMUL)
-def test_q8_gives_a_token_the_same_product_in_any_batch(processor):
+def test_q8_gives_a_token_the_same_product_in_any_small_batch(processor):
     library, parts = library_for(processor), [quantize(torch.randn(n, 160), Kind.Q8_0) for n in (40, 9)]
-    x, narrow, b = (torch.randn(shape).bfloat16() for shape in ((21, 160), (21, 12), (49, 12)))
+    x, narrow, b = (torch.randn(shape).bfloat16() for shape in ((16, 160), (16, 12), (49, 12)))
     x[2], x[3, 5], x[4, 7] = 0, 300, torch.nan
     together = matmul.matmul_blocks(library, x, parts, (narrow, b.T))
     expected = x.float() @ torch.cat(list(map(dense, parts))).T + narrow.float() @ b.float().T
     assert together[4].isnan().all()
     assert ((together - expected).norm(dim=1) / expected.norm(dim=1)).nan_to_num().max() < 2**-8
-    for rows in (slice(0, 1), slice(1, 4), slice(6, 21)):
+    for rows in (slice(0, 1), slice(1, 4), slice(6, 16)):
         assert torch.equal(matmul.matmul_blocks(library, x[rows], parts, (narrow[rows], b.T)), together[rows])
 
 

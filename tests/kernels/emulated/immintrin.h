@@ -36,10 +36,17 @@ inline float from_bf16(uint32_t bits) {
   return x;
 }
 
+inline float from_f16(int bits) {
+  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+  const float finite = exponent ? std::ldexp(fraction + 1024.f, exponent - 25) : std::ldexp(fraction, -24);
+  return (bits >> 15 ? -1 : 1) * (exponent < 31 ? finite : fraction ? NAN : INFINITY);
+}
+
 LANEWISE(__m128i, _mm_loadu_si128, (const void* from), static_cast<const uint8_t*>(from)[i])
 LANEWISE(__m512i, _mm512_cvtepu8_epi32, (__m128i x), x[i])
 LANEWISE(__m512i, _mm512_cvtepi8_epi32, (__m128i x), int8_t(x[i]))
 LANEWISE(__m512i, _mm512_cvtepu16_epi32, (__m256i x), x[i])
+LANEWISE(__m512, _mm512_cvtph_ps, (__m256i x), from_f16(x[i]))
 LANEWISE(__m256i, _mm512_cvtneps_pbh, (__m512 x), to_bf16(x[i]))
 LANEWISE(__m512bh, _mm512_cvtne2ps_pbh, (__m512 high, __m512 low), to_bf16(i < 16 ? low[i] : high[i - 16]))
 LANEWISE(__m512bh, _mm512_permutexvar_epi16, (__m512i order, __m512i x), ((__m512bh)x)[((__m512bh)order)[i] % 32])

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from gguf import GGMLQuantizationType as GgmlType
 from torch import Tensor
 
 from zenith.kernels.cpu.library import Library
@@ -10,12 +11,26 @@ from zenith.kernels.quant.decoders import DECODERS
 from zenith.kernels.quant.shipped import ShippedType
 from zenith.kernels.quant.tensor import QuantizedTensor, Weight
 
-KINDS = frozenset({*DECODERS, *ShippedType})  # those that quantized.cpp has
-_BF16_BLOCK = 32  # as in quantized.cpp
+_KINDS = frozenset({*DECODERS, *ShippedType})  # those that quantized.cpp has, beside the two below
+_SIXTEEN_BITS = {torch.float16: GgmlType.F16, torch.bfloat16: GgmlType.BF16}
+_SIXTEEN_BIT_BLOCK = 32  # as in quantized.cpp
 
 
-def can_expand(part: Weight) -> bool:
-    return isinstance(part, QuantizedTensor) and part.kind in KINDS
+def as_blocks(parts: Sequence[Weight]) -> list[QuantizedTensor] | None:
+    """Returns the parts as the kernels read them, or None if they cannot read one. Nothing is copied."""
+    blocks = []
+    for part in parts:
+        if isinstance(part, QuantizedTensor) and part.kind in _KINDS:
+            blocks.append(part)
+        elif isinstance(part, Tensor) and _is_in_whole_blocks(part):
+            blocks.append(QuantizedTensor(part.view(torch.uint8), _SIXTEEN_BITS[part.dtype]))
+        else:
+            return None
+    return blocks
+
+
+def _is_in_whole_blocks(part: Tensor) -> bool:
+    return part.dtype in _SIXTEEN_BITS and part.is_contiguous() and part.shape[1] % _SIXTEEN_BIT_BLOCK == 0
 
 
 def expand(library: Library, parts: Sequence[QuantizedTensor], dtype: torch.dtype) -> Tensor:
@@ -29,17 +44,11 @@ def expand(library: Library, parts: Sequence[QuantizedTensor], dtype: torch.dtyp
     return matrix
 
 
-def can_multiply(part: Weight) -> bool:
-    if isinstance(part, Tensor):
-        return part.dtype == torch.bfloat16 and part.is_contiguous() and part.shape[1] % _BF16_BLOCK == 0
-    return can_expand(part) and not part.transposed
-
-
-def multiply(library: Library, x: Tensor, parts: Sequence[Weight]) -> Tensor:
+def multiply(library: Library, x: Tensor, parts: Sequence[QuantizedTensor]) -> Tensor:
     """Returns `x @ parts.T`, reading each block once for every four rows of `x`."""
     inputs = x.float().contiguous()
     outputs = [inputs.new_empty(len(x), part.shape[0]) for part in parts]
     for part, out in zip(parts, outputs, strict=True):
-        kind, blocks = ("plain_bf16", part) if isinstance(part, Tensor) else (part.kind.name, part.packed())
-        library.call(f"multiply_{kind.lower()}", torch.float32, blocks, inputs, out, len(x), *part.shape)
+        name = f"multiply_{part.kind.name.lower()}"
+        library.call(name, torch.float32, part.packed(), inputs, out, len(x), *part.shape)
     return torch.cat(outputs, dim=1).to(x.dtype)

@@ -13,7 +13,7 @@ from zenith.kernels.cpu.library import Library
 from zenith.kernels.delta_rule import DeltaInputs, States
 from zenith.kernels.paged import Paging
 from zenith.kernels.plain import Factors, Kernels
-from zenith.kernels.quant.tensor import QuantizedTensor, Weight
+from zenith.kernels.quant.tensor import Weight
 from zenith.kernels.softmax import USUAL, Softmax
 
 _ONEDNN_FROM = 1 << 24  # multiply-adds; below this the call costs more than it saves
@@ -68,17 +68,21 @@ class NativeKernels(CpuKernels):
         return total.to(left.dtype) if onto is None else onto.copy_(total)
 
     def expand(self, parts: Sequence[Weight]) -> Tensor:
-        if not all(map(expansion.can_expand, parts)):
+        needs_no_kernel = any(
+            isinstance(x, Tensor) and (x.dtype == self.dtype or x.requires_grad) for x in parts
+        )
+        if needs_no_kernel or not (blocks := expansion.as_blocks(parts)):
             return super().expand(parts)
-        return expansion.expand(self.library, cast(Sequence[QuantizedTensor], parts), self.dtype)
+        return expansion.expand(self.library, blocks, self.dtype)
 
     def matmul_blocks(self, x: Tensor, parts: Sequence[Weight], plus: Factors = None) -> Tensor | None:
         return matmul.matmul_blocks(self.library, x, parts, plus)
 
     def multiply_blocks(self, x: Tensor, parts: Sequence[Weight]) -> Tensor | None:
-        if len(x) > matmul.FEW_TOKENS or not all(map(expansion.can_multiply, parts)):
+        blocks = expansion.as_blocks(parts) if len(x) <= matmul.FEW_TOKENS else None
+        if not blocks or any(part.transposed for part in blocks):
             return None
-        return expansion.multiply(self.library, x, parts)
+        return expansion.multiply(self.library, x, blocks)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         if x.dtype != self.dtype:

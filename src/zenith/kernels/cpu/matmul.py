@@ -3,12 +3,11 @@
 import struct
 from collections.abc import Sequence
 from functools import cache
-from typing import cast
 
 import torch
 from torch import Tensor
 
-from zenith.kernels.cpu.expansion import KINDS
+from zenith.kernels.cpu.expansion import as_blocks
 from zenith.kernels.cpu.library import Argument, Library
 from zenith.kernels.quant.tensor import QuantizedTensor, Weight
 
@@ -55,10 +54,10 @@ def matmul_blocks(
         return None
     if len(parts) == 1 and isinstance(parts[0], Tensor) and parts[0].dtype == x.dtype:
         return matmul(library, x, parts[0].T, None, plus)
-    if not all(isinstance(part, QuantizedTensor) and _is_readable(part, x.shape[1]) for part in parts):
+    if not ((blocks := as_blocks(parts)) and all(_is_readable(part, x.shape[1]) for part in blocks)):
         return None
     rows = sum(part.shape[0] for part in parts)
-    out, table = x.new_empty(len(x), rows), b"".join(map(_described, cast(list[QuantizedTensor], parts)))
+    out, table = x.new_empty(len(x), rows), b"".join(map(_described, blocks))
     extra = (*_operand(plus[0], 1), *_operand(plus[1], 0)) if plus else _NO_OPERAND * 2
     library.call("matmul_blocks", x.dtype, out, *_operand(x, 1), table, rows, *extra)
     return out
@@ -72,7 +71,7 @@ def _has_bf16_dot() -> bool:
 
 def _is_readable(part: QuantizedTensor, columns: int) -> bool:
     is_in_rows = not part.transposed and part.blocks.ndim <= 4 and part.blocks.stride(-1) == 1
-    return part.kind in KINDS and is_in_rows and part.shape[1] == columns
+    return is_in_rows and part.shape[1] == columns
 
 
 def _described(part: QuantizedTensor) -> bytes:

@@ -11,7 +11,11 @@
 struct Q8Rows {
   using Source = Operand<bf16, 2>;
   static constexpr i64 TYPE = 8, WEIGHTS = 32, BYTES = 34;
-  static constexpr i64 MOST_TOKENS = 64;  // with more, packing the matrix pays
+#if defined(__AVX512VNNI__)
+  static constexpr i64 MOST_TOKENS = 16;  // with more, packing the matrix pays
+#else
+  static constexpr i64 MOST_TOKENS = 64;
+#endif
   static constexpr int GROUP = 8;         // tokens that share one reading of a block
   static constexpr int BAND = 32;         // rows that stay in the cache while the groups pass
   static constexpr int WORDS = WEIGHTS / 2, VECTORS = WORDS / LANES;

@@ -34,6 +34,19 @@ INLINE Ints signed_bytes(const u8* from) {
 
 INLINE Vec floats(Ints codes) { return __builtin_convertvector(codes, Vec); }
 
+INLINE Vec halves(const u8* from) {
+  Halves bits;
+  std::memcpy(&bits, from, sizeof bits);
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps((__m256i)bits);
+#elif defined(__F16C__) && defined(__AVX2__)
+  return _mm256_cvtph_ps((__m128i)bits);
+#else
+  const Words size = widen(bits) & 0x7FFF, exponent = size < 0x7C00 ? (112 << 23) + Words{} : (224 << 23) + Words{};
+  return (Vec)((size < 0x400 ? (Words)(floats((Ints)size) * 0x1p-24f) : (size << 13) + exponent) | widen(bits) >> 15 << 31);
+#endif
+}
+
 // Unpacks the codes from `at` on. Each RUN bytes hold RUN codes in their lowest bits, the next RUN above those.
 template <int BITS, int RUN>
 INLINE Ints fields(const u8* from, int at) {
@@ -159,12 +172,12 @@ void expand_row(i64 type, const u8* blocks, bf16* out, i64 count) { ROW_EXPANDER
 
 // Defines expand_NAME and multiply_NAME. The last argument is an expression of block `b` and position `at`.
 #define KIND(NAME, TYPE, WEIGHTS, BYTES, ...)                                                       \
-  static const auto NAME = [](const u8* b, int at) LAMBDA_INLINE { return __VA_ARGS__; };           \
+  static const auto NAME##_at = [](const u8* b, int at) LAMBDA_INLINE { return __VA_ARGS__; };      \
   template <class T>                                                                                \
   static void row_of_##NAME(const u8* block, T* out, i64 count) {                                   \
     for (i64 at = 0; at < count; at += WEIGHTS, block += BYTES) {                                   \
       __builtin_prefetch(block + AHEAD);                                                            \
-      expand_block<WEIGHTS>(block, out + at, NAME);                                                 \
+      expand_block<WEIGHTS>(block, out + at, NAME##_at);                                            \
     }                                                                                               \
   }                                                                                                 \
   __attribute__((constructor)) static void list_##NAME() {                                          \
@@ -178,10 +191,11 @@ void expand_row(i64 type, const u8* blocks, bf16* out, i64 count) { ROW_EXPANDER
   }                                                                                                 \
   extern "C" void multiply_##NAME##_f32(const u8* blocks, const float* x, float* out, i64 tokens,   \
                                         i64 rows, i64 columns) {                                    \
-    multiply<WEIGHTS, BYTES>(blocks, x, out, tokens, rows, columns, NAME);                          \
+    multiply<WEIGHTS, BYTES>(blocks, x, out, tokens, rows, columns, NAME##_at);                     \
   }
 
-KIND(plain_bf16, 30, 32, 64, load(reinterpret_cast<const bf16*>(b) + at))  // only its product is used
+KIND(f16, 1, 32, 64, halves(b + 2 * at))
+KIND(bf16, 30, 32, 64, load(reinterpret_cast<const bf16*>(b) + at))
 KIND(q4_0, 2, 32, 18, floats(fields<4, 16>(b + 2, at) - 8) * half(b))
 KIND(q4_1, 3, 32, 20, floats(fields<4, 16>(b + 4, at)) * half(b) + half(b + 2))
 KIND(q5_0, 6, 32, 22, floats((fields<4, 16>(b + 6, at) | fifth_bits(b + 2, at)) - 16) * half(b))
