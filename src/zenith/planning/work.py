@@ -10,6 +10,7 @@ from zenith.planning.extent import Load
 from zenith.planning.fitting import Fit
 from zenith.planning.inventory import Inventory
 from zenith.planning.job import Job
+from zenith.runs.objective_score import LENGTH_PROMPTS, LENGTH_TOKENS
 
 _MLP_SHARE = 0.8  # of a usual layer's matrices
 _DISK_BYTES_A_SECOND = 3.5e8  # written, flushed and checksummed, on a modest SSD
@@ -91,12 +92,24 @@ def duration(job: Job, fit: Fit, pace: Pace, output_bytes: int, reply_tokens: in
     measured = sum(Work.of(job.model, x, recipe.adapts).forward for x in (held_out, data.test, data.test))
     evaluating = measured * pace.per_forward_flop + _sampling_seconds(job, pace, held_out)
     written = disk.saves(job) * disk.checkpoint_bytes(job) + output_bytes
-    replying = 0 if recipe.mock_data else reply_tokens * pace.per_reply_token
+    replying = (
+        0 if recipe.mock_data else reply_tokens * pace.per_reply_token + 2 * _probing_seconds(job, pace)
+    )
     around = pace.starting + evaluating + replying + written / _DISK_BYTES_A_SECOND / job.machine.devices
     second = job.second_model
     around += second.starting_flops * pace.per_forward_flop + second.starting_passes * pace.per_reply_token
     around += second.flops_per_token * (held_out.tokens + 2 * data.test.tokens) * pace.per_forward_flop
     return training(1), training(recipe.max_steps - recipe.first_step) + around
+
+
+def _probing_seconds(job: Job, pace: Pace) -> float:
+    """Every objective but sft measures how long a reply is. Each is taken to reach its limit."""
+    count = min(LENGTH_PROMPTS, job.data.held_out.samples or job.data.test.samples)
+    if job.recipe.objective == "sft" or not count:
+        return 0
+    length = min(LENGTH_TOKENS, job.recipe.max_completion_length or LENGTH_TOKENS)
+    flops = Work.of(job.model, Load(1, length, length, length**2).like(count), job.recipe.adapts).forward
+    return flops * pace.per_forward_flop + length * pace.per_reply_token
 
 
 def _sampling_seconds(job: Job, pace: Pace, prompts: Load) -> float:
