@@ -68,16 +68,16 @@ def losses_of(recipe):
 
 
 def assert_resumes_after_a_kill(recipe):
-    """Bit for bit, and with no reply scored twice."""
-    whole = recipe.but(checkpoint_every=2, keep="last")
+    """Bit for bit, and with no reply scored twice. The kill may catch the newest checkpoint half written."""
+    whole = recipe.but(checkpoint_every=2, max_steps=6, keep="last")
     killed = whole.but(output_dir=f"{recipe.output_dir}-killed")
     train_on(1, whole)
     with pytest.raises(EOFError):
-        on_ranks(1, train_with_event, killed, 0, 3, signal.SIGKILL)
+        on_ranks(1, train_with_event, killed, 0, 5, signal.SIGKILL)
     scored = [file.stat().st_mtime_ns for file in Path(killed.output_dir).glob("reference.npz")]
     assert len(scored) == (recipe.objective in ("dpo", "kto"))
     train_on(1, killed)
-    assert events_of(killed, "resume") == ["after step 2"]
+    assert events_of(killed, "resume") in (["after step 2"], ["after step 4"])
     assert_same_run(whole, killed)
     assert [file.stat().st_mtime_ns for file in Path(killed.output_dir).glob("reference.npz")] == scored
 

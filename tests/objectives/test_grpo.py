@@ -133,13 +133,17 @@ def test_each_of_a_models_stop_tokens_ends_a_rollout(grpo, tmp_path):
     assert metrics["completion_length"] < 4
 
 
-def test_a_run_raises_its_reward_and_reports_it(grpo):
+def test_a_run_raises_its_reward_and_reports_it(grpo, caplog):
+    caplog.set_level("INFO", "zenith")
     summary = zenith.train(grpo.but(max_steps=20, use_lora=True, learning_rate=2e-2, beta=0.01))
     assert (summary.objective, summary.metric, summary.verdict) == ("grpo", "reward", "better")
     assert summary.score_after > summary.score_before + 2 * summary.objective_score.standard_error
     assert (summary.skipped_steps, summary.signal.why_none) == (0, None)
     rows, run = metrics_of(grpo), Path(grpo.output_dir)
     assert rows[0]["kl"] == 0 < rows[-1]["kl"]
+    assert f"Step 20 of 20: reward {rows[-1]['reward']:.4f}" in caplog.messages
+    assert f"Held-out reward before training: {summary.score_before:.4f}" in caplog.messages
+    assert "loss" not in " ".join(caplog.messages)
     assert summary.signal.without_signal == sum(4 * row["frac_reward_zero_std"] for row in rows)
 
     *steps, last = read_lines(run / "rollouts.jsonl")

@@ -15,7 +15,10 @@ from zenith.cli import data as data_command
 from zenith.cli.train import describe_run
 from zenith.config.presets import PRESETS
 from zenith.inference.heldout import Losses
+from zenith.planning.work import Pace
+from zenith.runs.summary import ReplyPair
 from zenith.trainer.prepare import prepare
+from zenith.trainer.results.advice import Advisor
 from zenith.trainer.verdict import verdict_on
 
 LN_2 = pytest.approx(math.log(2), abs=1e-7)
@@ -107,6 +110,25 @@ def test_data_shows_the_two_replies_apart(recipe, tmp_path, capsys):
     pair, good, bad = rows[0], rows[40], rows[41]
     assert (good["label"], good["labels"][:-1]) == (True, pair["labels"])
     assert (bad["label"], bad["labels"][:-1]) == (False, pair["rejected_labels"])
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_named"), [("abc", "xxx", True), ("abc", "xxy", False), ("aaa", "xxx", False)]
+)
+def test_one_reply_to_every_prompt_is_named(recipe, tmp_path, before, after, is_named):
+    advisor = Advisor.of(prepare(on_pairs(recipe, tmp_path)), {"max_steps": 4})
+    advice = advisor.advice(None, [], list(map(ReplyPair, "123", before, after)))
+    assert ("the same reply. Try --max_steps 2, or --learning_rate 0.001" in str(advice)) == is_named
+
+
+def test_a_plan_counts_the_replies_whose_length_is_measured(recipe, tmp_path, monkeypatch):
+    pace = Pace(0, 1e-20, 0, per_reply_token=1)
+    monkeypatch.setattr("zenith.trainer.preflight.plan_report.rated_pace", lambda *_: pace)
+    simpo, sft = (
+        zenith.plan(on_pairs(recipe, tmp_path, device="auto", **settings), hardware="h100")
+        for settings in ({"objective": "simpo"}, {"ignore_fields": "rejected"})
+    )
+    assert simpo.seconds - sft.seconds == pytest.approx(2 * 256, abs=0.1)
 
 
 def test_a_plan_offers_no_layout_that_would_be_refused():

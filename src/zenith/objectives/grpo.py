@@ -166,6 +166,9 @@ class Grpo(Objective):
         means = tuple(fmean(each.known or [0]) for each in scored)
         return Losses(tuple(-mean for mean in means), (1,) * len(means), means)
 
+    def describe(self, losses: Losses, when: str) -> str:
+        return f"Held-out reward {when}: {fmean(losses.scores):.4f}"
+
     def final_scores(self, engine: Engine, corpus: Corpus) -> dict[str, Any]:
         return {"signal": engine.world.on_rank_0(self._log.signal)}
 

@@ -4,6 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Any, ClassVar
 
 from zenith.config.defaults import ResolvedRecipe
@@ -123,6 +124,13 @@ class Objective(ABC):
         The engine is the one that trains, on all ranks, or that of a stored model on rank 0 alone.
         """
         return measure(engine, samples)
+
+    def describe(self, losses: Losses, when: str) -> str:
+        """Returns the progress line of a held-out measurement."""
+        line = f"Held-out loss {when}: {losses.mean:.4f}"
+        return (
+            f"{line}, {self.metric} {fmean(losses.scores):.4f}".replace("_", " ") if losses.scores else line
+        )
 
     def final_scores(self, engine: Engine, corpus: Corpus) -> dict[str, Any]:
         """Returns more fields for summary.json."""

@@ -58,6 +58,7 @@ class Preference(Objective):
 
     @property
     def rate_factor(self) -> float:
+        """A higher rate ranks more pairs rightly, and the model starts to dodge questions."""
         return 0.1
 
     def defaults(self) -> dict[str, Any]:

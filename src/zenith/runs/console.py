@@ -100,7 +100,7 @@ class ConsoleHandler(logging.Handler):
         speed = sum(step.tokens for step in self._recent) / seconds
         left = timedelta(seconds=round((report.steps - report.step) * seconds / len(self._recent)))
         position = f"step {report.step}/{report.steps}"
-        figures = f"loss {report.loss:.4f}  {speed:,.0f} tokens/s  {left} left"
+        figures = f"{report.figure}  {speed:,.0f} tokens/s  {left} left"
         pause = _SECONDS_BETWEEN_REWRITES if _is_notebook() else _SECONDS_BETWEEN_LINES
         if _is_terminal() and not _is_notebook():
             self._move_bar(report, position, figures)

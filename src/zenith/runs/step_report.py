@@ -11,9 +11,15 @@ class StepReport:
     loss: float
     tokens: int
     seconds: float
+    reward: float | None = None
+
+    @property
+    def figure(self) -> str:
+        """Where there is a reward, the loss says little."""
+        return f"loss {self.loss:.4f}" if self.reward is None else f"reward {self.reward:.4f}"
 
     def send(self, logger: logging.Logger) -> None:
-        logger.info("Step %d of %d: loss %.4f", self.step, self.steps, self.loss, extra={"step_report": self})
+        logger.info("Step %d of %d: %s", self.step, self.steps, self.figure, extra={"step_report": self})
 
     @staticmethod
     def carried_by(record: logging.LogRecord) -> "StepReport | None":

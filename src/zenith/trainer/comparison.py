@@ -99,7 +99,9 @@ class Comparison:
             outputs = Outputs()
             engine.world.on_rank_0(lambda: remove_outputs(self.run))
         questions = self.assessor.previews.questions()
-        replies = zip(questions, before.replies or (), after.replies or (), strict=True)
+        replies = [
+            ReplyPair(*x) for x in zip(questions, before.replies or (), after.replies or (), strict=True)
+        ]
         return dict(
             status="finished",
             exit_code=exit_code,
@@ -115,8 +117,8 @@ class Comparison:
             result_step=step,
             outputs=outputs.names,
             gguf=outputs.gguf,
-            replies=[ReplyPair(*reply) for reply in replies],
-            advice=None if exit_code else engine.world.on_rank_0(lambda: self._advice(findings)),
+            replies=replies,
+            advice=None if exit_code else engine.world.on_rank_0(lambda: self._advice(findings, replies)),
             **findings.summary_fields() | objective_scores,
         )
 
@@ -125,9 +127,11 @@ class Comparison:
         measured = self.assessor.measure(engine, losses)
         return self.assessor.with_replies(measured, engine, lambda: self.built.stored_with(trained))
 
-    def _advice(self, findings: Findings) -> str | None:
+    def _advice(self, findings: Findings, replies: Sequence[ReplyPair]) -> str | None:
         advisor = Advisor.of(self.prepared, RunRecord.read(self.run).asked)
-        return advisor.advice(findings.forgetting, MetricsLog(self.run.metrics).rows_with("eval_loss"))
+        return advisor.advice(
+            findings.forgetting, MetricsLog(self.run.metrics).rows_with("eval_loss"), replies
+        )
 
     def _assess_base_fully(self) -> Assessment:
         """Turns the engine's model into the base if that has yet to reply: a copy would cost memory."""
@@ -207,7 +211,7 @@ def _assess_base(prepared: Preparation, engine: Engine, assessor: Assessor) -> A
         before = assessor.measure(engine)
         before = assessor.given(before).with_replies(before, engine, lambda: prepared.base)
     if before.losses:
-        logger.info("Held-out loss before training: %.4f", before.losses.mean)
+        logger.info("%s", prepared.objective.describe(before.losses, "before training"))
     return before
 
 

@@ -148,7 +148,8 @@ class Loop:
             self.monitor.note_skip(result.loss, result.grad_norm, guard)
         # The speed of sampling goes by the replies' lengths, and says nothing of the machine.
         self.monitor.mind_pace(step, Throughput() if work.sampled_tokens else Throughput(tokens, seconds, 1))
-        StepReport(step, self.schedule.steps, result.loss, tokens, seconds).send(logger)
+        reward = work.metrics.get("reward")
+        StepReport(step, self.schedule.steps, result.loss, tokens, seconds, reward).send(logger)
         return self._row(result.loss, result.grad_norm, round(tokens / seconds, 1)) | {
             **work.metrics,
             **result.details,
@@ -191,8 +192,7 @@ class Loop:
             losses = self.objective.measure(self.engine, held_out)
         self.progress = self.progress.after_measuring(losses)
         scores = {str(self.objective.metric): fmean(losses.scores)} if losses.scores else {}
-        beside = "".join(f", {name} {score:.4f}".replace("_", " ") for name, score in scores.items())
-        logger.info("Held-out loss at step %d: %.4f%s", self.progress.step, losses.mean, beside)
+        logger.info("%s", self.objective.describe(losses, f"at step {self.progress.step}"))
         scores |= {f"loss/{name}": loss for name, loss in losses.by_source(self.held_out_sources).items()}
         return {"eval_loss": losses.mean} | {f"eval_{name}": score for name, score in scores.items()}
 

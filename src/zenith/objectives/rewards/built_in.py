@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -164,9 +165,9 @@ class _Graded(Checked):
         item, answer = self._attempt(row, reply)
         return bool(answer.strip()) and self._grader(item, answer) is None
 
+    @abstractmethod
     def _attempt(self, row: SourceRow, reply: str) -> tuple[Item, str]:
         """Returns the row as a benchmark's item, and the part of the reply that is graded."""
-        raise NotImplementedError
 
 
 class SameMath(_Graded):

@@ -1,17 +1,20 @@
 """What to try after a run: less training where the model was harmed, more where it was still learning."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from zenith.config.defaults import ResolvedRecipe
 from zenith.corpus.samples import Samples
 from zenith.runs.forgetting import PROBE_TOKENS, Forgetting
+from zenith.runs.summary import ReplyPair
 from zenith.trainer.prepare import Preparation
 
 _STILL_FALLING = 0.02  # of the held-out loss, over the last third of a run
 _MORE_LOOPS, _MORE_RUNAWAYS = 2, 3  # among the general prompts; one may be chance
+_DIFFERENT_REPLIES = 3
+_PREFERENCES = "pair", "marked"
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,14 @@ class Advisor:
             prepared.recipe, None if "max_steps" in asked else corpus.size, is_specialist, is_long_winded
         )
 
-    def advice(self, forgetting: Forgetting | None, metrics: Iterable[Mapping[str, Any]]) -> str | None:
-        if harm := forgetting and not self.is_specialist and self._harm(forgetting):
+    def advice(
+        self,
+        forgetting: Forgetting | None,
+        metrics: Iterable[Mapping[str, Any]],
+        replies: Sequence[ReplyPair],
+    ) -> str | None:
+        harm = self._collapse(replies) or (forgetting and self._harm(forgetting))
+        if harm and not self.is_specialist:
             adapter = "" if self.recipe.adapts else ", or --use_lora"
             return (
                 f"{harm} Try {self._length(0.5)}, or --learning_rate {self.recipe.learning_rate / 3:.2g}"
@@ -41,6 +50,14 @@ class Advisor:
             trend = "reward was still rising" if self.recipe.reward else "loss was still falling"
             return f"The held-out {trend}. The same command with {self._length(2)} goes on."
         return None
+
+    def _collapse(self, replies: Sequence[ReplyPair]) -> str | None:
+        """One safe reply can outrank every rejected one, so a rising accuracy does not show this."""
+        before, after = {pair.before for pair in replies}, {pair.after for pair in replies}
+        is_collapsed = (
+            self.recipe.row_kind in _PREFERENCES and len(before) >= _DIFFERENT_REPLIES and len(after) == 1
+        )
+        return "The model now gives different prompts the same reply." if is_collapsed else None
 
     def _harm(self, forgetting: Forgetting) -> str | None:
         before, after = forgetting.runaways_before, forgetting.runaways_after
