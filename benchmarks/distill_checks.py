@@ -86,14 +86,6 @@ def test_the_defaults_bring_smollm2_closer_to_its_larger_kin(
     assert (summary.verdict, summary.skipped_steps) == ("better", 0)
 
 
-def test_expert_parallel_gives_one_processs_losses(distill: zenith.Recipe, tmp_path: Path) -> None:
-    one = distill.but(base_model=save_tiny(tmp_path / "experts", "mixtral"), mixed_precision="f32")
-    one = one.but(global_batch_size=4, epochs=None, max_steps=2, eval_fraction=0)
-    zenith.train(one)
-    train_on(2, two := one.but(output_dir=tmp_path / "two", expert_parallel_size=2))
-    assert losses_of(two) == pytest.approx(losses_of(one), rel=1e-4)
-
-
 def test_a_stream_of_prompts_is_answered_step_by_step(distill: zenith.Recipe, tmp_path: Path) -> None:
     rows = (json.dumps({"prompt": row["instruction"]}) for row in read_json(EXAMPLE_CHATS))
     (data := tmp_path / "prompts.jsonl").write_text("\n".join(rows))

@@ -48,14 +48,9 @@ def test_it_resumes_exactly_after_a_kill(recipe: Recipe, tmp_path: Path, setting
     assert_resumes_after_a_kill(on_pairs(recipe, tmp_path, **settings))
 
 
+@pytest.mark.parametrize("objective", ["dpo", "kto", "orpo", "simpo"])
 @pytest.mark.parametrize(
-    ("objective", "layout"),
-    [
-        *((name, {"shard": x}) for name in ("dpo", "kto", "orpo", "simpo") for x in (False, True)),
-        *((name, {f"{x}_parallel_size": 2}) for name in ("dpo", "kto") for x in ("tensor", "pipeline")),
-        ("orpo", {"pipeline_parallel_size": 2}),
-    ],
-    ids=str,
+    "layout", [{}, {"shard": True}, {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}], ids=str
 )
 def test_two_ranks_train_as_one(
     recipe: Recipe, tmp_path: Path, objective: str, layout: dict[str, Any]
