@@ -3,8 +3,8 @@
     python -m benchmarks.grpo learning [--bases safetensors q8_0]
     python -m benchmarks.grpo speed [--peers plain compiled static continuous] [--length 32]
 
-`learning` is the example of docs/guides/rewards.md, which is measured on sums that it never saw. In `speed`
-both programs sample word problems from one model, and every group has a signal, so that Zenith skips none.
+`learning` trains on the sums of docs/guides/rewards.md, and is measured on others. In `speed` both programs
+sample word problems from one model, and every group has a signal, so that Zenith skips none.
 """
 
 import argparse
@@ -65,7 +65,6 @@ def learning(scratch: Path, model: str, bases: list[str]) -> None:
             train_data=EXAMPLES / "sums.jsonl",
             eval_data=EXAMPLES / "sums_eval.jsonl",
             reward="number",
-            max_completion_length=12,
         )
         score = summary["objective_score"]
         print(
