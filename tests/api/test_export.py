@@ -192,6 +192,16 @@ def test_a_tied_head_and_new_tokens_survive_every_format(method, recipe, tmp_pat
     )
 
 
+def test_an_adapter_that_llama_cpp_cannot_apply_is_not_offered(recipe, tmp_path, capsys):
+    zenith.export(save_tiny(tmp_path / "hf", "glm4"), to="gguf", output=tmp_path / "base.gguf")
+    short = recipe.but(base_model=tmp_path / "base.gguf", use_lora=True, max_steps=2, epochs=None)
+    assert run(["train", *flags_of(short.but(keep="last"))]) == 0
+    report = capsys.readouterr().out
+    assert "model.gguf" in report and "gguf-lora" not in report
+    with pytest.raises(InputError, match="cannot apply an adapter to"):
+        zenith.export(recipe.output_dir, to="gguf-lora", output=tmp_path / "lora.gguf")
+
+
 def test_an_adapter_with_new_tokens_is_not_offered_for_the_untouched_base(recipe, tmp_path, capsys):
     zenith.export(save_tiny(tmp_path / "hf", "llama", chat=False), to="gguf", output=tmp_path / "base.gguf")
     assert run(["train", *flags_of(recipe.but(base_model=tmp_path / "base.gguf", use_qlora=True))]) == 0

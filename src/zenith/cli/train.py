@@ -98,7 +98,7 @@ def describe_run(summary: Summary, run: Path, command: str) -> Iterator[str]:
         yield f"  zenith export {folder} --to ollama --output {shlex.quote(str(run / 'ollama'))}"
     for_ollama = run if summary.gguf else run / "ollama"
     yield f"  ollama create my-model -f {shlex.quote(str(for_ollama / 'Modelfile'))}"
-    if summary.gguf and "adapter" in summary.outputs and not _trains_tokens(run / "adapter"):
+    if summary.fits_gguf_base:
         adapter = shlex.quote(str(run / "adapter.gguf"))
         yield "Or keep the base untouched, and all of the gain, with the adapter beside it:"
         yield f"  zenith export {folder} --to gguf-lora --output {adapter}"
@@ -114,11 +114,6 @@ def _verdict(summary: Summary, verdict: Verdict) -> str:
     if verdict == "inconclusive" and after < before and test_after > test_before:
         return "inconclusive, as the held-out loss fell and the test loss rose"
     return _VERDICTS[verdict]
-
-
-def _trains_tokens(adapter: Path) -> bool:
-    """Then it needs its own template and stop token, which an untouched base does not have."""
-    return bool(loads((adapter / "adapter_config.json").read_bytes()).get("trainable_token_indices"))
 
 
 def _gguf_choice(gguf: Export) -> Iterator[str]:

@@ -86,6 +86,7 @@ class Summary(VersionedFile):
     result_step: int | None = None  # the step whose weights are the result
     outputs: tuple[str, ...] = ()  # the models written, by their names in the run folder
     gguf: Export | None = None  # model.gguf, where the base was a GGUF
+    fits_gguf_base: bool = False  # llama.cpp can apply the adapter to that base, and needs nothing else
     replies: tuple[ReplyPair, ...] = ()
 
     @property

@@ -117,6 +117,7 @@ class Comparison:
             result_step=step,
             outputs=outputs.names,
             gguf=outputs.gguf,
+            fits_gguf_base=outputs.fits_gguf_base,
             replies=replies,
             advice=None if exit_code else engine.world.on_rank_0(lambda: self._advice(findings, replies)),
             **findings.summary_fields() | objective_scores,

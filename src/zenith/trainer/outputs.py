@@ -15,6 +15,7 @@ from zenith.config.shape import is_of_expert, shares_experts
 from zenith.formats import eq_files, gpt_oss
 from zenith.formats.gguf.architectures import architecture_for
 from zenith.formats.gguf.hyperparameters import architecture_keys
+from zenith.formats.gguf.lora import fits_base
 from zenith.formats.gguf.tokenizer_out import tokenizer_rules
 from zenith.formats.gguf.writer import GgufPlan, NoGgufError, plan_gguf
 from zenith.formats.huggingface import write_model
@@ -39,6 +40,7 @@ class Outputs:
     names: Sequence[str] = ()  # in the run folder
     gguf: Export | None = None
     rounded: Path | None = None  # the merged model, where it has fewer bits than the trained one
+    fits_gguf_base: bool = False
 
 
 def announce_obstacles(base: StoredModel) -> None:
@@ -78,6 +80,7 @@ def write_outputs(
     with writing(run.gguf, "train", [eq_files.beside(run.gguf)]) as file:
         gguf = write_gguf(plan, file, None, export_judge)
         eq_files.write_heads(result.eq, eq_files.beside(file))
+    names = [*adapter, run.gguf.name, run.modelfile.name]
     if first_foreign(run.modelfile, "train"):  # it names model.gguf, so it serves the new one too
         logger.warning("%s stays as it is, as Zenith has no record of writing it so.", run.modelfile)
     elif instructions := _modelfile(plan, trained_length):
@@ -85,8 +88,8 @@ def write_outputs(
             file.write_text(instructions, encoding="utf-8")
     else:
         remove_output(run.modelfile, "train")
-        return Outputs([*adapter, run.gguf.name], gguf, run.gguf)
-    return Outputs([*adapter, run.gguf.name, run.modelfile.name], gguf, run.gguf)
+        names.remove(run.modelfile.name)
+    return Outputs(names, gguf, run.gguf, fits_base(plan, result.adapter))
 
 
 def _against_merging(result: StoredModel, run: RunFolder) -> str | None:

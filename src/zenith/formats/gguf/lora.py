@@ -24,19 +24,10 @@ Factors = tuple[Tensor, Tensor]  # (a, b), whose product `b @ a`, times the adap
 
 
 def write_lora(plan: GgufPlan, path: Path, quant: Quant) -> None:
-    model, adapter = plan.model, plan.model.adapter
+    adapter = plan.model.adapter
     assert adapter is not None
-    layers = sorted({*adapter.factors, *adapter.token_rows})
-    if shares_experts(model.config):
-        raise InputError("There is no adapter file for experts that were upcycled. Export with --to gguf.")
-    if plan.shape.tied and {_EMBEDDING, "lm_head"} & set(layers):
-        raise InputError(
-            "The adapter changes an embedding that is also the head, which llama.cpp cannot apply to a base. "
-            "Export it with --to gguf."
-        )
-    changes = {f"{layer}.weight": _change(plan, adapter, layer) for layer in layers}
-    changed = [tensor for tensor in plan.layout.tensors if any(x.name in changes for x in tensor.pieces)]
-    _check_is_applied(plan, changed)
+    changed = _changed_tensors(plan, adapter)
+    changes = {f"{layer}.weight": _change(plan, adapter, layer) for layer in _layers(adapter)}
     tensors = []
     for tensor in changed:
         a, b = _factors(tensor, changes)
@@ -55,6 +46,36 @@ def write_lora(plan: GgufPlan, path: Path, quant: Quant) -> None:
         "adapter.lora.alpha": float(adapter.alpha),
     }
     write_contents(path, typed(metadata), tensors)
+
+
+def fits_base(plan: GgufPlan, adapter: Adapter | None) -> bool:
+    """Says whether the adapter's file is enough beside the base. New tokens need a template too."""
+    if adapter is None or adapter.token_rows or adapter.tables:
+        return False
+    try:
+        _changed_tensors(plan, adapter)
+    except InputError:
+        return False
+    return True
+
+
+def _layers(adapter: Adapter) -> list[str]:
+    return sorted({*adapter.factors, *adapter.token_rows})
+
+
+def _changed_tensors(plan: GgufPlan, adapter: Adapter) -> list[TensorLayout]:
+    """Refuses an adapter that llama.cpp would not apply."""
+    if shares_experts(plan.model.config):
+        raise InputError("There is no adapter file for experts that were upcycled. Export with --to gguf.")
+    if plan.shape.tied and {_EMBEDDING, "lm_head"} & set(_layers(adapter)):
+        raise InputError(
+            "The adapter changes an embedding that is also the head, which llama.cpp cannot apply to a base. "
+            "Export it with --to gguf."
+        )
+    names = {f"{layer}.weight" for layer in _layers(adapter)}
+    changed = [tensor for tensor in plan.layout.tensors if any(x.name in names for x in tensor.pieces)]
+    _check_is_applied(plan, changed)
+    return changed
 
 
 def _check_is_applied(plan: GgufPlan, changed: Sequence[TensorLayout]) -> None:

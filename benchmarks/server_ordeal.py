@@ -1,7 +1,7 @@
 """Checks `zenith serve` from outside: under a crowd, and against lm-evaluation-harness's own back end.
 
-    python benchmarks/server_checks.py crowd [--model MODEL] [--clients 200]
-    python benchmarks/server_checks.py harness --data FOLDER --lm_eval PROGRAM [--model MODEL] [--rows 30]
+    python benchmarks/server_ordeal.py crowd [--model MODEL] [--clients 200]
+    python benchmarks/server_ordeal.py harness --data FOLDER --lm_eval PROGRAM [--model MODEL] [--rows 30]
 
 FOLDER holds TruthfulQA.csv. PROGRAM is the `lm_eval` of an environment that has `lm_eval[api,hf]`.
 Each exits with 1 if its check fails.
