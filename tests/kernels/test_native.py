@@ -202,6 +202,19 @@ def test_matmul(native, rows, depth, columns, transposed):
     assert torch.equal(multiply(left[-1:], right), multiply(left, right)[-1:])
 
 
+@pytest.mark.parametrize(("depth", "rank"), [(66, 4), (3330, 16), (64, 3)])
+def test_a_few_rows_get_the_bits_that_they_get_among_many(native, depth, rank):
+    shapes = (140, depth), (133, depth), (140, rank), (133, rank)
+    x, weight, narrow, b = (torch.randn(shape).to(native.dtype) for shape in shapes)
+
+    def first(rows):
+        return matmul(native.library, x[:rows], weight.T, torch.ones(rows, 133), (narrow[:rows], b.T))
+
+    many = first(140)
+    for rows in (1, 8, 17, 32, 49, 128):
+        assert torch.equal(first(rows), many[:rows])
+
+
 def test_a_deep_product_is_summed_in_slices(native, monkeypatch):
     for name, value in {"_DEEPEST": 100, "_SLICE": 64, "_SLICED_FROM": 10}.items():
         monkeypatch.setattr(f"zenith.kernels.cpu.kernels.{name}", value)

@@ -5,8 +5,7 @@
 // need no packed copy. Each sum is taken by one thread in order: a row's result depends on no other row.
 #include <atomic>
 
-#include "direct.h"
-#include "quantized.h"
+#include "few_rows.h"
 
 #if defined(BF16_AS_INTEGERS)
 #include "q8_rows.h"
@@ -48,10 +47,10 @@ struct Output {
         __builtin_prefetch(static_cast<char*>(data) + (row * stride + column) * bytes + at, 1);
   }
 
-  INLINE void put(i64 top, i64 column, const float* sums, i64 rows, i64 columns) const {
+  INLINE void put(i64 top, i64 column, const float* sums, i64 sums_stride, i64 rows, i64 columns) const {
     auto put_as = [&](auto* out) LAMBDA_INLINE {
       out += top * stride + column;
-      for (i64 row = 0; row < rows; row++, out += stride, sums += Way<T>::COLUMNS)
+      for (i64 row = 0; row < rows; row++, out += stride, sums += sums_stride)
         along(columns, [&](i64 at, int n) LAMBDA_INLINE {
           store(out + at, add ? load(sums + at) + load(out + at, n) : load(sums + at), n);
         });
@@ -113,6 +112,8 @@ template <class Main, class T, class Right>
 void multiply(Output<T> out, Source<T> a, Right b, Source<T> extra_a, Source<T> extra_b) {
   constexpr i64 COLUMNS = Way<T>::COLUMNS;
   const i64 chunk = chunk_of<T>(a), extra_chunk = round_up(extra_a.words(), LANES);
+  if constexpr (std::is_same_v<Way<T>, Direct<T>>)
+    if (const FewRows<T> few{a, extra_a, extra_b, chunk}; few.pays(b)) return few.multiply(out, b);
   const typename Main::Rows left{a, chunk};
   const typename Way<T>::Rows extra_left{extra_a, extra_chunk};
   const i64 rows = a.size, columns = b.size;
@@ -136,7 +137,7 @@ void multiply(Output<T> out, Source<T> a, Right b, Source<T> extra_a, Source<T> 
           panel.multiply(sums, word > 0, left, row);
           if (!is_last) continue;
           if (extra_chunk) extra_panel.multiply(sums, true, extra_left, row);
-          out.put(row, column, sums, std::min(STRIP, rows - row), std::min(COLUMNS, columns - column));
+          out.put(row, column, sums, COLUMNS, std::min(STRIP, rows - row), std::min(COLUMNS, columns - column));
         }
       }
     }

@@ -25,7 +25,8 @@ struct Operand {
         if (!WHOLE && i >= count) continue;
         if constexpr (PER == 1) square[i] = load(corner + i * stride, WHOLE ? LANES : deep);
         else std::memcpy(&square[i], corner + i * stride, WHOLE ? sizeof(Vec) : deep * sizeof(T));
-        if (WHOLE) __builtin_prefetch(corner + i * stride + 4 * LANES * PER);
+        if (WHOLE) __builtin_prefetch(corner + i * stride + 2 * LANES * PER);
+        if (WHOLE) __builtin_prefetch(corner + (i + LANES) * stride, 0, 2);
       }
     } else {
       UNROLLED for (int i = 0; i < LANES; i++) {
@@ -33,7 +34,7 @@ struct Operand {
         UNROLLED for (int j = 0; j < PER; j++) {
           const T* row = corner + (i * PER + j) * depth_stride;
           if (WHOLE || i * PER + j < deep) rows[j] = load(row, WHOLE ? LANES : count);
-          if (WHOLE) __builtin_prefetch(row + LANES * PER * depth_stride);
+          if (WHOLE) __builtin_prefetch(row + 3 * LANES * PER * depth_stride, 0, 2);
         }
         if constexpr (PER == 1) square[i] = rows[0];
         else square[i] = (Vec)((Words)rows[0] >> 16 | (Words)rows[1]);
@@ -49,11 +50,13 @@ struct Operand {
     UNROLLED for (int i = 0; i < LANES; i++) store(to + i * to_stride, square[i]);
   }
 
-  // Packs the matrix as a right operand: [words, columns].
+  // Packs the matrix as a right operand: [words, columns]. It reads in the order that `fetch` prefetches in.
   void pack_panel(float* to, i64 first, i64 columns, i64 word, i64 words) const {
-    for (i64 at = 0; at < words; at += LANES)
-      for (i64 column = 0; column < std::min(columns, size - first); column += LANES)
-        pack(to + at * columns + column, columns, first + column, word + at, false);
+    const i64 width = std::min(columns, size - first), at_once = depth_stride == 1 ? LANES : width;
+    for (i64 group = 0; group < width; group += at_once)
+      for (i64 at = 0; at < words; at += LANES)
+        for (i64 column = group; column < group + at_once; column += LANES)
+          pack(to + at * columns + column, columns, first + column, word + at, false);
   }
 
   // Packs the matrix as a left operand: [size, stride], by all threads together.

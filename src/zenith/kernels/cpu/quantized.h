@@ -4,6 +4,7 @@
 #include "simd.h"
 
 constexpr i64 AHEAD = 4096;  // bytes; blocks are fetched so long before they are needed
+constexpr i64 BF16_TYPE = 30;
 
 INLINE float half(const uint8_t* from) {
   const int bits = from[0] | from[1] << 8;

@@ -69,17 +69,22 @@ INLINE void store_operand(float* row, i64 at, Vec x) {
   else store(row + at, x);
 }
 
+struct Nothing {
+  void operator()() const {}
+};
+
 // sums[ROWS, VECTORS * LANES] (+)= rows @ right, held in registers over `depth` words.
 // The words of a left row are `step` apart. Rows of `sums` and of `right` are `stride` floats apart.
-template <int PER, int ROWS, int VECTORS>
+template <int PER, int ROWS, int VECTORS, class Meanwhile = Nothing>
 INLINE void multiply_tile(float* sums, bool add, const float* const (&rows)[ROWS], i64 step, const float* right,
-                          i64 stride, i64 depth) {
+                          i64 stride, i64 depth, Meanwhile at_each_word = {}) {
   Vec tile[ROWS * VECTORS] = {};
   auto place = [&](int i) LAMBDA_INLINE { return sums + i / VECTORS * stride + i % VECTORS * LANES; };
   if (add) {
     UNROLLED for (int i = 0; i < ROWS * VECTORS; i++) __builtin_prefetch(place(i), 1);
   }
   for (i64 at = 0; at < depth * step; at += step, right += stride) {
+    at_each_word();
     UNROLLED for (int i = 0; i < ROWS * VECTORS; i++) {
       const Vec broadcast = (Vec)(*reinterpret_cast<const Word*>(rows[i / VECTORS] + at) + Words{});
       tile[i] = multiply_add<PER>(tile[i], broadcast, load(right + i % VECTORS * LANES));
